@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from swin_dense.backbone import matmul
+from swin_dense.ops import matmul
 
 T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

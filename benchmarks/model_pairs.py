@@ -9,8 +9,8 @@ from mmengine.logging import MMLogger
 from mmengine.registry import MODELS, DefaultScope
 from torch import nn
 
-from swin_dense.openmmlab.adapt import nodes
-from swin_dense.openmmlab.configs import load_config
+from swin_dense.config.files import load_config
+from swin_dense.config.walk import nodes
 
 CANDIDATES = 1000  # boxes over the score threshold, before the last NMS
 

@@ -23,8 +23,8 @@ from benchmarks import measure
 from swin_dense import Predictor
 from swin_dense.data import prepare
 from swin_dense.images import read_image
-from swin_dense.images.patches import Patch
-from swin_dense.inference.results import Detections
+from swin_dense.images.rle import Patch
+from swin_dense.results import Detections
 
 WIDTH = 3000
 

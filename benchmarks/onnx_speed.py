@@ -10,9 +10,9 @@ import onnxruntime
 import torch
 
 from benchmarks import measure
+from swin_dense.deploy.check import compare, in_pytorch, in_runtime
+from swin_dense.deploy.writing import export
 from swin_dense.images import read_image
-from swin_dense.inference.export.check import compare, in_pytorch, in_runtime
-from swin_dense.inference.export.writing import export
 from swin_dense.inference.loading import load_model
 
 

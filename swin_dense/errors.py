@@ -1,4 +1,4 @@
-"""The errors that are a user's to mend. Each message names the file, the cause and the remedy."""
+"""The errors that are a user's to fix. Each message names the file, the cause and the remedy."""
 
 
 class UserError(Exception):
@@ -21,12 +21,16 @@ class DataError(UserError):
     """An image, label file or dataset that cannot be used as it is."""
 
 
+class OutputError(UserError):
+    """A result that cannot be written, or that would replace a file of the user's."""
+
+
 class InstallationError(UserError):
     """A package that is missing or broken."""
 
 
 class TrainingError(UserError):
-    """A run that cannot go on: a loss that stays non-finite, no memory, a full disk."""
+    """A run that cannot continue: a loss that stays non-finite, no memory, a full disk."""
 
 
 class Stopped(UserError):

@@ -24,7 +24,7 @@ def matmul_library(request, monkeypatch):
     """Each of the CPU's two paths, whichever this processor would take."""
     import torch
 
-    from swin_dense.backbone import matmul
+    from swin_dense.ops import matmul
 
     if request.param == "oneDNN" and not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
@@ -47,7 +47,7 @@ def fresh_cli():
 @pytest.fixture(scope="session")
 def shapes(tmp_path_factory):
     """8 training and 5 validation images of 64x80 with instance masks. Do not change them."""
-    from swin_dense.training.shapes import write_shapes
+    from swin_dense.demo.shapes import write_shapes
 
     return write_shapes(tmp_path_factory.mktemp("shapes"), train=8, val=5, side=64)
 

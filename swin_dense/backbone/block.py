@@ -6,10 +6,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ..ops.modes import is_recording, is_stock, matmul_dtype
 from . import kernels
-from .attention import Geometry
-from .fused import Settings, fused_block
-from .modes import is_recording, is_stock, matmul_dtype
+from .fast.attention import Geometry
+from .fast.fused import Settings, fused_block
 from .options import BlockOptions
 from .reference import shifted_window_attention
 

@@ -11,9 +11,9 @@ from torch.nn import functional as F
 from .. import weights
 from . import options as check
 from .block import Block
+from .fast.strips import in_strips
 from .options import BACKENDS, SIZES, BlockOptions, refuse
 from .patches import PatchEmbed, PatchMerging
-from .strips import in_strips
 
 logger = logging.getLogger("swin_dense")
 

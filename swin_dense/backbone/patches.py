@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .fast.strips import in_strips
 from .reference import round_up
-from .strips import in_strips
 
 
 class PatchEmbed(nn.Module):

@@ -15,6 +15,7 @@ from importlib import import_module
 
 from .. import __version__
 from ..errors import Stopped
+from ..messages import options_as_flags
 
 _COMMANDS = {
     "demo": "train, evaluate and draw both tasks on a small built-in dataset",
@@ -38,7 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # class names, where the locale lacks their script
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        return args.run(args) or 0
+        with options_as_flags():
+            return args.run(args) or 0
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return _BY_SIGNAL + signal.SIGINT

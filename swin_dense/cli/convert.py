@@ -26,6 +26,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..checkpoints.conversion import convert
+    from ..weights.conversion import convert
 
     print(f"Wrote {convert(args.source, args.out.expanduser(), args.to)} for {args.to}")

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..training.demo import run_demo
+    from ..demo.run import run_demo
 
     for outcome, pictures in run_demo(args.work_dir, args.iters):
         print(f"{outcome.summary()}\nPictures:   {pictures}\n")

@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
         raise InstallationError(
             f"Export needs {' and '.join(missing)}: pip install 'swin-dense[export]'"
         )
-    from ..inference.export.writing import export
+    from ..deploy.writing import export
 
     shapes = export(
         args.checkpoint, out, config=args.config, backbone_only=args.backbone, report=print

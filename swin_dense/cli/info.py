@@ -23,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int | None:
     if args.env:
-        from .environment import describe
+        from ..diagnostics.environment import describe
 
         return describe()
     if args.config:
@@ -59,8 +59,8 @@ def _print_configs() -> None:
 def _print_costs(name: str, shape: tuple[int, int] | None) -> None:
     path = find_config(name)
 
-    from ..openmmlab.configs import load_config
-    from ..openmmlab.costs import MASKS, PROPOSALS, PartCost, count_costs, published_size
+    from ..config.files import load_config
+    from ..diagnostics.costs import MASKS, PROPOSALS, PartCost, count_costs, published_size
 
     cfg = load_config(path)
     width, height = shape or published_size(cfg)

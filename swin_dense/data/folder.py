@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from swin_dense.errors import DataError
 from swin_dense.images import IMAGE_SUFFIXES
 
+from ..outputs import OUTPUT_MARKER
 from .limits import MAX_FILES
 from .names import fold, is_only_a_split, split_named
 from .problems import ERROR, Kind, Problems
@@ -18,7 +19,6 @@ from .progress import tracked
 from .text import read_json
 
 # Marks a folder that we wrote, so that it is never read as data if it lies inside the dataset.
-OUTPUT_MARKER = ".swin-dense-output"
 STUFF_FOLDER = "stuffthingmaps"
 _NOT_DATA = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "work_dirs"})
 _LABEL_SUFFIXES = (".json", ".yaml", ".yml")
@@ -147,13 +147,6 @@ class Folder:
     @cached_property
     def _splits_with_images(self) -> set[str]:
         return set(filter(None, map(self.split_of, self.images)))
-
-
-def claim_output(directory: Path) -> None:
-    """Make a folder for outputs. One that already holds a user's files must stay readable."""
-    directory.mkdir(parents=True, exist_ok=True)
-    if not any(directory.iterdir()):
-        (directory / OUTPUT_MARKER).touch()
 
 
 def _shared(first: Iterable[str], second: Iterable[str]) -> int:

@@ -9,9 +9,9 @@ from swin_dense.errors import DataError
 from swin_dense.images import read_image
 from swin_dense.images.drawing import draw_caption, draw_instances, draw_label_map
 
+from ..outputs import OUTPUT_MARKER, claim_output
 from . import geometry
 from .description import DETECTION, SEGMENTATION, Dataset, Sample
-from .folder import OUTPUT_MARKER, claim_output
 from .label_maps import label_map_record, read_label_map
 from .progress import tracked
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from swin_dense.errors import DataError
 
+from ..outputs import claim_output
 from .description import DETECTION, SEGMENTATION, Dataset, Sample, most_objects
-from .folder import claim_output
 from .inspection import inspect_dataset, paused_collector
 from .label_maps import label_map_record
 from .prepared import Prepared, PreparedSplit

@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw
 
 from .colours import Colour, colour_of, ink_on, palette, strips, to_picture
 from .fonts import line_height, set_text
-from .patches import Patch
+from .rle import Patch
 
 MIN_SIDE = 256
 MAX_SIDE = 16384

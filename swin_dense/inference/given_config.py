@@ -8,12 +8,12 @@ from pathlib import Path
 from mmengine.config import Config
 from mmengine.registry import DATASETS, DefaultScope
 
-from ..checkpoints import Checkpoint
+from ..config.files import load_config
+from ..config.inference_steps import evaluation_loader
+from ..config.walk import innermost_dataset, nodes, set_num_classes
 from ..errors import ConfigError
-from ..openmmlab.adapt import innermost_dataset, nodes, set_num_classes
-from ..openmmlab.configs import load_config
-from ..openmmlab.tasks import task_of
-from .pipelines import evaluation_loader
+from ..tasks import task_of
+from ..weights.checkpoint import Checkpoint
 
 logger = logging.getLogger("swin_dense")
 

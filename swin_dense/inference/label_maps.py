@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .results import label_dtype
-from .tiles import Tiling
+from ..results import label_dtype
+from ..tiles.grid import Tiling
 
 WHOLE_VALUES = 1 << 27  # scores up to this many (512 MB) are resized in one piece
 STRIP_VALUES = 1 << 22

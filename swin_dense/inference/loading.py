@@ -16,13 +16,14 @@ from mmengine.dataset import Compose
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
 
-from ..checkpoints import Checkpoint, load_model_weights, read_checkpoint
+from ..config.inference_steps import at_native_size, steps_after_loading
+from ..config.stored import accepted_types, stored_config
+from ..config.walk import nodes, set_max_dets, set_num_classes, type_name
 from ..errors import CheckpointError, ConfigError, UserError
-from ..openmmlab.adapt import nodes, set_max_dets, set_num_classes, type_name
-from ..openmmlab.tasks import task_of
+from ..tasks import task_of
+from ..weights.checkpoint import Checkpoint, read_checkpoint
+from ..weights.model_loading import load_model_weights
 from .given_config import class_count, class_names_for, given_config
-from .pipelines import at_native_size, steps_after_loading
-from .stored_config import accepted_types, stored_config
 
 logger = logging.getLogger("swin_dense")
 

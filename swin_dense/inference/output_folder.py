@@ -9,9 +9,9 @@ from typing import IO, Any
 from PIL import Image
 
 from .. import __version__
-from ..data.folder import claim_output
 from ..errors import ConfigError
-from .results import Detections, Result, Segmentation
+from ..outputs import claim_output
+from ..results import Detections, Result, Segmentation
 
 JSON_NAME = "predictions.json"
 IMAGE_FOLDERS = ("pictures", "labels")

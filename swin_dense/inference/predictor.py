@@ -13,12 +13,12 @@ from mmengine.dataset import pseudo_collate
 
 from ..errors import ConfigError
 from ..openmmlab.loading import LoadImage
+from ..results import Detections, Result, Segmentation, result_of
+from ..tiles.grid import Tiling
+from ..tiles.seams import joined_objects
 from .inputs import ImageSource, pixels_of
 from .label_maps import best_classes, blended_classes, class_scores, resized
 from .loading import load_model
-from .results import Detections, Result, Segmentation, result_of
-from .seams import joined_objects
-from .tiles import Tiling
 
 logger = logging.getLogger("swin_dense")
 

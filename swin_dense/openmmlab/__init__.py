@@ -4,6 +4,7 @@ It needs only mmengine. It also repairs what released OpenMMLab breaks on today'
 `compat`), and registers our other components for whichever of mmdet and mmseg is installed.
 """
 
+from importlib import import_module
 from importlib.util import find_spec
 
 from mmengine.registry import MODELS
@@ -16,7 +17,6 @@ MODELS.register_module(module=SwinDense)
 compat.apply_repairs()
 
 for _package, _needs in (
-    ("engine", "mmengine"),
     ("cls", "mmcv"),
     ("det", "mmdet"),
     ("seg", "mmseg"),
@@ -25,3 +25,6 @@ for _package, _needs in (
         import_modules_of(f"{__name__}.{_package}")
 
 from . import datasets, loading  # noqa: E402, F401  (registered on import)
+
+# The one import against the order of packages: stored configs name hooks that the engine registers.
+import_module("swin_dense.training.engine.val_loss")

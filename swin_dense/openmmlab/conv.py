@@ -4,8 +4,8 @@ import torch
 from mmengine.registry import MODELS
 from torch import Tensor, nn
 
-from .matmul import linear
-from .winograd import tiles_along, winograd_conv3x3
+from ..ops.linear import linear
+from ..ops.winograd import tiles_along, winograd_conv3x3
 
 FAST_CONV = dict(type="FastConv2d")
 

@@ -14,8 +14,8 @@ from typing import Any
 from mmengine.dist import master_only
 from mmengine.logging import MMLogger
 
-from ..openmmlab.configs import save_config
-from ..openmmlab.engine.runner import DenseRunner
+from ..config.files import save_config
+from .engine.runner import DenseRunner
 
 _log = logging.getLogger("swin_dense")
 

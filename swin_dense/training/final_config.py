@@ -12,14 +12,15 @@ from mmengine.config import Config
 from mmengine.dist import get_world_size
 from mmengine.utils import import_modules_from_strings
 
-from ..checkpoints import Checkpoint, find_checkpoint
+from ..config import loaders as datasets
+from ..config import pipelines, schedule
+from ..config.batch import apply_batch_options, describe_batch, take_over_amp
+from ..config.model import ModelShape, fit_model
+from ..config.walk import innermost_dataset, set_max_dets, use_tta
 from ..data import Prepared, prepare
 from ..errors import ConfigError, DataError
-from ..openmmlab.adapt import innermost_dataset, set_max_dets, use_tta
-from ..openmmlab.tasks import task_of
-from .batches import apply_batch_options, describe_batch, take_over_amp
-from .fitting import datasets, pipelines, schedule
-from .fitting.model import ModelShape, fit_model
+from ..tasks import task_of
+from ..weights.checkpoint import Checkpoint, find_checkpoint
 from .options import RunOptions, ScoreOptions, TrainOptions
 from .processes import on_first_process
 from .remembered import remember

@@ -12,10 +12,10 @@ from mmengine.runner import Runner
 from PIL import Image
 from pycocotools import mask as coco_mask
 
-from ..data.folder import claim_output
 from ..images import read_image
 from ..images.drawing import draw_caption, draw_instances, draw_label_map
-from ..inference.results import result_of
+from ..outputs import claim_output
+from ..results import result_of
 
 _GAP = 8
 

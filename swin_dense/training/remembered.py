@@ -7,7 +7,7 @@ from typing import Any
 
 from mmengine.config import Config
 
-from ..checkpoints import Checkpoint
+from ..weights.checkpoint import Checkpoint
 from .options import RunOptions, ScoreOptions
 
 _log = logging.getLogger("swin_dense")

@@ -10,10 +10,11 @@ from mmengine.config import Config
 from mmengine.dist import is_main_process
 from mmengine.runner import Runner
 
-from ..checkpoints import find_checkpoint, list_checkpoints, read_checkpoint
-from ..data.folder import claim_output
+from ..config.files import load_config
 from ..errors import ConfigError
-from ..openmmlab.configs import load_config
+from ..outputs import claim_output
+from ..weights.checkpoint import find_checkpoint, read_checkpoint
+from ..weights.folders import list_checkpoints
 from .console import CommandRunner, logging_to_file
 from .final_config import fit_for_testing, fit_for_training
 from .options import RunOptions, ScoreOptions, TrainOptions

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints import atomic_file
+from ..outputs import atomic_file
 
 # Upstream's keys and their names in print. COCO's scores are fractions; the others, percentages.
 HEADLINES = {

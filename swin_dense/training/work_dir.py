@@ -11,10 +11,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 from mmengine.config import Config
 
-from ..checkpoints import find_checkpoint, list_checkpoints, read_checkpoint, to_plain
-from ..data.folder import claim_output
 from ..data.problems import listing
 from ..errors import CheckpointError, ConfigError
+from ..outputs import claim_output
+from ..weights.checkpoint import find_checkpoint, read_checkpoint
+from ..weights.folders import list_checkpoints
+from ..weights.plain import to_plain
 from .processes import on_first_process
 
 _log = logging.getLogger("swin_dense")

@@ -5,7 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from swin_dense.backbone import block, fused
+from swin_dense.backbone import block
+from swin_dense.backbone.fast import fused
 from tests.backbone.nets import assert_same, images, outputs_and_gradients, slim
 
 TWO_STAGES = dict(depths=(2, 2))

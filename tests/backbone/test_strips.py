@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from swin_dense.backbone import strips
+from swin_dense.backbone.fast import strips
 from tests.backbone.nets import assert_same, images, slim
 
 

@@ -54,8 +54,8 @@ def test_perfect_predictions_of_300_objects_score_one(tmp_path):
     from mmengine.config import Config
     from mmengine.registry import METRICS
 
+    from swin_dense.config.walk import set_max_dets
     from swin_dense.data import prepare
-    from swin_dense.openmmlab.adapt import set_max_dets
 
     corners = [(3 * x, 3 * y) for x in range(20) for y in range(15)]
     crowded = Photo("d", "val", (60, 45), [("cat", [x, y, x + 2, y, x, y + 2]) for x, y in corners])

@@ -3,7 +3,7 @@ import json
 import numpy as np
 import pytest
 
-from tests.inference.export.models import open_session, photos
+from tests.deploy.models import open_session, photos
 from tests.inference.models import save, small_config
 
 

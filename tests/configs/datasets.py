@@ -9,7 +9,7 @@ from PIL import Image
 from pycocotools import mask as coco_mask
 
 from swin_dense.data.stuff_maps import draw_stuff_maps
-from swin_dense.training.shapes import write_shapes
+from swin_dense.demo.shapes import write_shapes
 from tests.support.tiny import write_class_folders
 
 SIDE = 64

@@ -7,8 +7,8 @@ import torch
 from mmengine.dataset import Compose, pseudo_collate
 from mmengine.registry import MODELS, DefaultScope
 
-from swin_dense.openmmlab.configs import load_config
-from swin_dense.training.slim import slim
+from swin_dense.config.files import load_config
+from swin_dense.config.slim import slim
 
 _load = cache(load_config)
 

@@ -10,8 +10,8 @@ from mmengine.runner import Runner
 def run(path):
     cfg = Config.fromfile(path)  # the first time, nothing of ours has been imported
 
-    from swin_dense.training.fitting.pipelines import set_image_size
-    from swin_dense.training.slim import slim
+    from swin_dense.config.pipelines import set_image_size
+    from swin_dense.config.slim import slim
 
     slim(cfg)
     set_image_size(cfg, 64)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from swin_dense.openmmlab.costs import count_costs, published_size
+from swin_dense.diagnostics.costs import count_costs, published_size
 from swin_dense.shipped import shipped_configs
 from tests.configs.models import config
 

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from mmengine.registry import MODELS, DefaultScope
 
-from swin_dense.checkpoints import write_checkpoint
-from swin_dense.openmmlab.adapt import set_num_classes
-from swin_dense.openmmlab.configs import load_config
-from swin_dense.openmmlab.tasks import task_of
-from swin_dense.training.fitting.pipelines import set_image_size
-from swin_dense.training.slim import slim
+from swin_dense.config.files import load_config
+from swin_dense.config.pipelines import set_image_size
+from swin_dense.config.slim import slim
+from swin_dense.config.walk import set_num_classes
+from swin_dense.tasks import task_of
+from swin_dense.weights.checkpoint import write_checkpoint
 
 CLASSES = ("cat", "собака", "<b>&")
 

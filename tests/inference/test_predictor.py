@@ -8,7 +8,7 @@ from PIL import Image
 
 from swin_dense import Predictor
 from swin_dense.errors import CheckpointError, ConfigError, DataError
-from swin_dense.inference.results import result_of
+from swin_dense.results import result_of
 from tests.inference.models import CLASSES, build, photo, save, small_config
 from tests.support.tiny import RECIPES
 

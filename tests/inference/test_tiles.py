@@ -6,11 +6,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from swin_dense.images.patches import Patch
+from swin_dense.images.rle import Patch
 from swin_dense.inference import label_maps
-from swin_dense.inference.results import Detections
-from swin_dense.inference.seams import joined_objects
-from swin_dense.inference.tiles import Tiling
+from swin_dense.results import Detections
+from swin_dense.tiles.grid import Tiling
+from swin_dense.tiles.seams import joined_objects
 
 seeded = settings(max_examples=25, derandomize=True, deadline=None, database=None)
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from swin_dense.openmmlab.matmul import linear
+from swin_dense.ops.linear import linear
 
 
 @pytest.mark.parametrize("rows", [0, 1, 300])

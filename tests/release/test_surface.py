@@ -40,7 +40,7 @@ def test_callables_keep_their_arguments_and_defaults(name):
 
 @pytest.mark.parametrize("name", SURFACE["results"])
 def test_results_keep_their_fields_and_methods(name):
-    kind = getattr(import_module("swin_dense.inference.results"), name)
+    kind = getattr(import_module("swin_dense.results"), name)
     assert {*dir(kind), *kind.__dataclass_fields__} >= set(SURFACE["results"][name].split())
 
 

@@ -23,8 +23,8 @@ class Trained:
 
 def write_tiny_config(name, folder):
     """A shipped config with a slimmed model and no loader workers."""
-    from swin_dense.openmmlab.configs import load_config, save_config
-    from swin_dense.training.slim import slim
+    from swin_dense.config.files import load_config, save_config
+    from swin_dense.config.slim import slim
 
     cfg = load_config(name)
     slim(cfg)

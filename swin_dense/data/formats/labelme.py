@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from ...outputs import claim_output
 from .. import geometry
 from ..description import DETECTION, Dataset, Instance, Polygon, Rle, Sample
-from ..folder import Folder, claim_output
+from ..folder import Folder
 from ..names import class_name, is_background_marker
 from ..problems import WARNING, Kind
 from ..text import numbers, stated_size

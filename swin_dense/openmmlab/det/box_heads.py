@@ -6,8 +6,8 @@ from mmdet.models.roi_heads import ConvFCBBoxHead, Shared2FCBBoxHead, Shared4Con
 from mmengine.registry import MODELS
 from torch import Tensor, nn
 
+from ...ops.linear import linear
 from ..conv import in_float32_on_cpu
-from ..matmul import linear
 
 
 class _FastLinear(nn.Linear):

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...images.patches import Patch
+from ...images.rle import Patch
 
 Rle = dict[str, Any]  # {"size": [height, width], "counts": text}
 

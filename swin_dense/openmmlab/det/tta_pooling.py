@@ -9,7 +9,7 @@ from mmdet.structures.bbox import bbox_flip
 from mmengine.structures import InstanceData
 from torchvision.ops import batched_nms
 
-from ...images.patches import Patch
+from ...images.rle import Patch
 from .masks import Rle, RleMasks, as_rles
 
 FLIPPED_AXES = {"horizontal": (-1,), "vertical": (-2,), "diagonal": (-2, -1)}

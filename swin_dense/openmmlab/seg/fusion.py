@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...ops.linear import linear
 from ..conv import in_float32_on_cpu
-from ..matmul import linear
 
 
 def _sources(size: int, new_size: int, align_corners: bool, like: Tensor) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ...inference.results import names_for
+from ...results import names_for
 
 WORST_IMAGES = 6
 _MATRIX_CLASSES = 30  # the most that stay readable

@@ -6,10 +6,11 @@ from PIL import Image
 from skimage import data as photos
 from torchvision import transforms
 
-from swin_dense.checkpoints import load_model_weights, read_checkpoint
 from swin_dense.errors import DataError
 from swin_dense.openmmlab.cls.accuracy import TopKAccuracy
 from swin_dense.weights import fetch
+from swin_dense.weights.checkpoint import read_checkpoint
+from swin_dense.weights.model_loading import load_model_weights
 from tests.configs.models import batch_of, build, config, slimmed
 
 HUB_ID = "microsoft/swin-tiny-patch4-window7-224"

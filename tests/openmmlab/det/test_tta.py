@@ -9,7 +9,7 @@ from mmengine.structures import InstanceData
 from pycocotools import mask as coco_mask
 from torchvision.ops import masks_to_boxes
 
-from swin_dense.openmmlab.default_tta import add_default_tta
+from swin_dense.config.tta import add_default_tta
 from swin_dense.openmmlab.det.masks import as_rles
 from tests.configs.models import batch_of, build, scope_of, slimmed
 

@@ -1,0 +1,1 @@
+"""The portable fast path: the same values as the reference form, with less work."""

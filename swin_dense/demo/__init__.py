@@ -1,0 +1,1 @@
+"""`swin-dense demo`: two small models, trained on generated shapes."""

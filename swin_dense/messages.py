@@ -1,0 +1,44 @@
+"""What messages share: an option's name as its user types it, and a missing extra's remedy."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from importlib.util import find_spec
+from os import PathLike
+
+from .errors import InstallationError
+
+_as_flags = False
+
+
+def option(name: str, value: object = None) -> str:
+    """`--image-size 320` on the command line, and `image_size=320` from Python."""
+    if isinstance(value, PathLike):
+        value = str(value)
+    if not _as_flags:
+        return f"`{name}`" if value is None else f"{name}={value!r}"
+    flag = f"--{name.replace('_', '-')}"
+    if isinstance(value, Mapping):
+        return " ".join([flag, *(shlex.quote(f"{key}={item}") for key, item in value.items())])
+    return flag if value is None or value is True else f"{flag} {shlex.quote(str(value))}"
+
+
+def on_command_line() -> bool:
+    return _as_flags
+
+
+@contextmanager
+def options_as_flags() -> Iterator[None]:
+    global _as_flags
+    before, _as_flags = _as_flags, True
+    try:
+        yield
+    finally:
+        _as_flags = before
+
+
+def require_extra(extra: str, purpose: str, *modules: str) -> None:
+    if missing := [name for name in modules if find_spec(name) is None]:
+        raise InstallationError(
+            f"{purpose} needs {' and '.join(missing)}: pip install 'swin-dense[{extra}]'"
+        )

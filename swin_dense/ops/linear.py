@@ -1,0 +1,41 @@
+"""The backbone's float32 matrix products on the CPU, for necks and heads, with gradients."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import matmul
+
+_MIN_MULTIPLICATIONS = 2**20  # a smaller product ends before oneDNN has chosen its kernel
+
+
+def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`a @ b + bias` for two matrices, outside autograd."""
+    if not matmul.suits_onednn(a) or a.numel() * b.shape[1] < _MIN_MULTIPLICATIONS:
+        return a @ b if bias is None else torch.addmm(bias, a, b)
+    return matmul.linear(a.contiguous(), b.T if b.T.is_contiguous() else b.contiguous().T, bias)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return product(x, weight.T, bias)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        of_x, of_weight, of_bias = ctx.needs_input_grad
+        with torch.autocast("cpu", enabled=False):
+            return (
+                product(grad, weight) if of_x else None,
+                matmul.weight_gradient(grad.contiguous(), x.contiguous()) if of_weight else None,
+                grad.sum(0) if of_bias else None,
+            )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, for float32 on the CPU."""
+    return _Linear.apply(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])

@@ -1,0 +1,1 @@
+"""Predicting on a huge image in overlapping tiles. No torch."""

@@ -1,0 +1,179 @@
+"""Loading a whole model's weights, to test it or to fine-tune it."""
+
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from ..errors import CheckpointError, WeightsError
+from .checkpoint import Checkpoint
+from .files import StateDict
+from .fitting import Fit, check_values, fit_backbone
+from .heads import class_dependent_layers, heads_of, is_class_scores
+from .parsing import parse
+from .report import LoadReport, summarise
+
+logger = logging.getLogger("swin_dense")
+
+_BACKBONE = "backbone."
+_OTHER_CONFIG = "Use the config that it was trained with."
+
+
+@dataclass(frozen=True, repr=False)
+class ModelReport(LoadReport):
+    reset: tuple[str, ...]  # the keys in `fresh` that were left out because the classes differ
+
+
+def load_model_weights(
+    model: nn.Module,
+    checkpoint: Checkpoint,
+    *,
+    fine_tune: bool,
+    classes: Sequence[str] | None = None,
+) -> ModelReport:
+    """Load a detector, segmentor or classifier, whoever saved it. `classes` are the model's.
+
+    For testing, every weight must be there as it is. For fine-tuning, the backbone is adapted,
+    and layers that are absent or belong to other classes keep the values they have, so initialise
+    the model first. On a `CheckpointError` the model is unchanged.
+    """
+    own, name = model.state_dict(), str(checkpoint.path)
+    try:
+        layout, fit = _in_our_names(checkpoint, own)
+        check_values({k: v for k, v in fit.tensors.items() if k in own}, name)
+    except WeightsError as error:
+        raise CheckpointError(str(error)) from error
+    tensors = {key: fit.tensors[key] for key in own if key in fit.tensors}
+    missing = [key for key in own if key not in tensors and "num_batches_tracked" not in key]
+    misfits = [key for key in tensors if tensors[key].shape != own[key].shape]
+    if not tensors:
+        raise CheckpointError(f"{name} shares no layer with the model. {_OTHER_CONFIG}")
+
+    counts = {len(names) for names in (checkpoint.classes, classes) if names}
+    recounted = len(counts) > 1 or any(is_class_scores(key.rpartition(".")[0]) for key in misfits)
+    resized = [key for key in misfits if recounted and _differs_in_outputs(key, tensors, own)]
+    for key in misfits:
+        if key not in resized:
+            raise CheckpointError(
+                f"{name} is from another model: {key} is {tuple(tensors[key].shape)} there and "
+                f"{tuple(own[key].shape)} here. {_OTHER_CONFIG}"
+            )
+    reset = []
+    if fine_tune:
+        layers = {key.rpartition(".")[0] for key in resized}
+        if resized or _differing_classes(checkpoint.classes, classes):
+            layers.update(class_dependent_layers(model))
+        reset = [key for key in tensors if key.rpartition(".")[0] in layers]
+    else:
+        _check_complete(name, missing, own, fit.adapted)
+        _check_classes(checkpoint, classes, resized)
+
+    report = ModelReport(
+        source=name,
+        layout=layout,
+        loaded=tuple(key for key in tensors if key not in reset and key not in fit.adapted),
+        adapted=fit.adapted,
+        fresh=tuple(key for key in own if key in missing or key in reset),
+        unused=(*fit.unused, *(key for key in fit.tensors if key not in own)),
+        reset=tuple(reset),
+    )
+    own.update({key: tensor for key, tensor in tensors.items() if key not in reset})
+    model.load_state_dict(own)
+    _log(report, own, fit)
+    return report
+
+
+def _in_our_names(checkpoint: Checkpoint, own: StateDict) -> tuple[str, Fit]:
+    if f"{_BACKBONE}stages.0.blocks.0.attn.qkv.weight" not in own:  # not our backbone
+        tensors = {key.removeprefix("module."): v for key, v in checkpoint.state_dict.items()}
+        return "the model's own", Fit(tensors, {}, [])
+    name = str(checkpoint.path)
+    parsed = parse(checkpoint.state_dict, name)
+    backbone = {k.removeprefix(_BACKBONE): v for k, v in own.items() if k.startswith(_BACKBONE)}
+    fit = fit_backbone(parsed, backbone, name, classifies="head.fc.weight" in own)
+    return parsed.layout.name, Fit(
+        tensors={_BACKBONE + key: value for key, value in fit.tensors.items()} | heads_of(parsed),
+        adapted={_BACKBONE + key: change for key, change in fit.adapted.items()},
+        unused=[_BACKBONE + key for key in fit.unused],
+    )
+
+
+def _differs_in_outputs(key: str, tensors: StateDict, own: StateDict) -> bool:
+    """Whether a head's layer differs only in its number of outputs.
+
+    A hidden layer of another width also passes, but the layer after it does not.
+    """
+    in_head = not key.startswith((_BACKBONE, "neck.", "rpn_head."))
+    return in_head and tensors[key].shape[1:] == own[key].shape[1:]
+
+
+def _check_complete(name: str, missing: list[str], own: StateDict, adapted: dict[str, str]) -> None:
+    absent = summarise(missing, among=(key for key in own if "num_batches_tracked" not in key))
+    if missing and absent != "auxiliary_head":  # which only training runs
+        raise CheckpointError(
+            f"{name} is missing weights for {absent}, so the model would run with random ones. "
+            f"{_OTHER_CONFIG} To train the missing layers, pass the file to --load-from."
+        )
+    for key, change in adapted.items():
+        raise CheckpointError(
+            f"{name} is from another model: {key} would have to be {change}, which changes the "
+            f"predictions. {_OTHER_CONFIG}"
+        )
+
+
+def _check_classes(
+    checkpoint: Checkpoint, classes: Sequence[str] | None, resized: list[str]
+) -> None:
+    theirs = checkpoint.classes
+    remedy = "Test it on its own classes, or fine-tune it on these with --load-from."
+    if resized:
+        counts = f" ({len(theirs)}, not {len(classes)})" if theirs and classes else ""
+        raise CheckpointError(
+            f"{checkpoint.path} was trained on another number of classes{counts}: "
+            f"{summarise(resized)} do not fit. {remedy}"
+        )
+    differing = _differing_classes(theirs, classes)
+    if not differing:
+        return
+    detail = "{} has class {!r} where the model has {!r}".format(checkpoint.path, *differing[0])
+    # Other names in the same places may be translations, or ImageNet's ids. Moved ones are not.
+    if {_plain_name(a) for a, _ in differing} & {_plain_name(b) for _, b in differing}:
+        raise CheckpointError(f"{detail}: the classes are in another order. {remedy}")
+    logger.warning("%s (%d names differ). They are matched by position.", detail, len(differing))
+
+
+def _differing_classes(
+    theirs: Sequence[str] | None, ours: Sequence[str] | None
+) -> list[tuple[str, str]]:
+    pairs = zip(theirs or (), ours or (), strict=False)
+    return [(a, b) for a, b in pairs if _plain_name(a) != _plain_name(b)]
+
+
+def _plain_name(name: str) -> str:
+    """OpenMMLab has spelt classes "traffic_light" and "traffic light", "bed " and "bed"."""
+    return re.sub(r"[\s_]+", " ", name).strip().casefold()
+
+
+def _log(report: ModelReport, own: StateDict, fit: Fit) -> None:
+    logger.info("%s", report)
+    if report.reset:
+        logger.warning(
+            "%s was trained on other classes, so these layers are reset: %s.",
+            report.source,
+            summarise(report.reset, limit=20),
+        )
+    counted = [key for key in own if "num_batches_tracked" not in key]
+    if absent := [key for key in report.fresh if key not in report.reset]:
+        logger.warning(
+            "%s has no weights for %s, which start fresh.",
+            report.source,
+            summarise(absent, among=counted),
+        )
+    if spare := [key for key in fit.tensors if key not in own]:
+        logger.warning(
+            "%s also holds %s, which the model lacks.",
+            report.source,
+            summarise(spare, among=fit.tensors),
+        )

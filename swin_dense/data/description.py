@@ -3,16 +3,15 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from swin_dense.images.probing import ImageFacts
+from swin_dense.images.rle import Rle
 
 DETECTION, SEGMENTATION, CLASSIFICATION = "detection", "segmentation", "classification"
 TRAIN, VAL, TEST = "train", "val", "test"
 IGNORED_LABEL = "__ignore__"
 
 Polygon = list[float]  # x0, y0, x1, y1...
-Rle = dict[str, Any]  # COCO's {"size": [height, width], "counts": ...}
 Outline = list[Polygon] | Rle
 
 

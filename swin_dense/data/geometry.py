@@ -1,13 +1,11 @@
-"""Polygons and run-length masks, as COCO defines them."""
+"""Boxes and polygons, as COCO defines them."""
 
 import math
 from operator import mul
-from typing import Any
 
 import numpy as np
-from pycocotools import mask as coco_mask
 
-from .description import Outline, Polygon, Rle
+from .description import Polygon
 
 
 def polygon_area(polygon: Polygon) -> float:
@@ -65,64 +63,3 @@ def clip_polygon(polygon: Polygon, width: int, height: int) -> Polygon:
                 kept.append(end)
         points = kept
     return [value for point in points for value in point]
-
-
-def to_rle(outline: Outline, width: int, height: int) -> Rle:
-    if isinstance(outline, dict):
-        return outline
-    return _as_text(coco_mask.merge(coco_mask.frPyObjects(outline, height, width)))
-
-
-def encode(mask: np.ndarray) -> Rle:
-    return _as_text(coco_mask.encode(np.asfortranarray(mask, dtype=np.uint8)))
-
-
-def decode(rle: Rle) -> np.ndarray:
-    """HxW booleans."""
-    runs = _runs(rle["counts"])
-    height, width = rle["size"]
-    return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(width, height).T
-
-
-def rle_area(rle: Rle) -> float:
-    return float(coco_mask.area(rle))
-
-
-def rle_bounds(rle: Rle) -> list[float]:
-    return coco_mask.toBbox(rle).tolist()
-
-
-def checked_rle(size: list[float], counts: Any) -> Rle:
-    """Compressed RLE. Raises ValueError for runs on which pycocotools would hang or crash."""
-    if len(size) != 2 or min(size) < 1:
-        raise ValueError("the RLE's size is not [height, width]")
-    height, width = map(int, size)
-    if isinstance(counts, str) and counts.startswith("b'") and counts.endswith("'"):
-        counts = counts[2:-1].replace("\\\\", "\\")  # str() of the bytes that pycocotools returns
-    runs = _runs(counts) if isinstance(counts, str) else np.array(counts, dtype=np.float64)
-    if runs.ndim != 1 or runs.sum() != height * width or runs.min() < 0:
-        raise ValueError(f"the RLE's counts do not add up to {height}x{width} pixels")
-    if isinstance(counts, str):
-        return {"size": [height, width], "counts": counts}
-    plain = {"size": [height, width], "counts": runs.astype(np.int64).tolist()}
-    return _as_text(coco_mask.frPyObjects(plain, height, width))
-
-
-def _runs(counts: str) -> np.ndarray:
-    """Run lengths from COCO's text: 5 bits a character, low bits first; bit 5 means "more"."""
-    codes = np.frombuffer(counts.encode(), np.uint8).astype(np.int64) - 48
-    if not len(codes) or codes.min() < 0 or codes.max() > 63 or codes[-1] > 31:
-        raise ValueError("the RLE's counts are not in COCO's encoding")
-    ends = np.flatnonzero(codes < 32)
-    starts = np.concatenate(([0], ends[:-1] + 1))
-    lengths = ends - starts + 1
-    shifts = 5 * (np.arange(len(codes)) - np.repeat(starts, lengths))
-    runs = np.add.reduceat((codes & 31) << shifts, starts)
-    runs -= (codes[ends] >> 4) << (5 * lengths)  # the sign
-    # From the fourth on, each is a difference from the run two before it.
-    runs[1::2], runs[2::2] = runs[1::2].cumsum(), runs[2::2].cumsum()
-    return runs
-
-
-def _as_text(rle: Any) -> Rle:
-    return {"size": [int(side) for side in rle["size"]], "counts": rle["counts"].decode()}

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from swin_dense.errors import DataError
+from swin_dense.images import rle
 from swin_dense.images.orientation import turn_pixels
 from swin_dense.images.reading import Stored, decode
 
-from . import geometry
 from .description import Sample
 from .limits import MAX_IMAGE_PIXELS
 from .names import BACKGROUND, loose
@@ -25,7 +25,7 @@ def read_label_map(sample: Mapping[str, Any]) -> np.ndarray:
         return _read_mask(sample)
     labels = np.full((height, width), sample.get("background", IGNORE), np.uint8)
     for label, outline in sample.get("shapes", []):
-        labels[geometry.decode(geometry.to_rle(outline, width, height))] = label
+        labels[rle.decode(rle.to_rle(outline, height, width))] = label
     return labels
 
 

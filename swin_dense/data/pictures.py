@@ -6,11 +6,10 @@ from pathlib import Path
 from PIL import Image
 
 from swin_dense.errors import DataError
-from swin_dense.images import read_image
+from swin_dense.images import read_image, rle
 from swin_dense.images.drawing import draw_caption, draw_instances, draw_label_map
 
 from ..outputs import OUTPUT_MARKER, claim_output
-from . import geometry
 from .description import DETECTION, SEGMENTATION, Dataset, Sample
 from .label_maps import label_map_record, read_label_map
 from .progress import tracked
@@ -56,7 +55,7 @@ def _picture(sample: Sample, dataset: Dataset, index: dict[str, int]) -> Image.I
         return draw_caption(image, [sample.label or "no label"], max_side=_MAX_SIDE)
     objects = sample.instances
     boxes = [[x, y, x + w, y + h] for x, y, w, h in (each.box or [] for each in objects)]
-    masks = [geometry.to_rle(o.outline, *sample.size) if o.outline else None for o in objects]
+    masks = [rle.to_rle(o.outline, *sample.size[::-1]) if o.outline else None for o in objects]
     crowds = (
         [f"{name} (crowd)" for name in dataset.classes] if any(o.crowd for o in objects) else []
     )

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image
 
 from ..errors import DataError
-from .geometry import checked_rle, decode, to_rle
+from ..images import rle
 from .progress import in_threads
 from .text import numbers, read_json
 
@@ -116,11 +116,8 @@ def _mask(segmentation: Any, label_map: _Map) -> np.ndarray:
     if isinstance(segmentation, dict):
         if segmentation["size"] != size:
             raise ValueError(f"a mask's size is {segmentation['size']}, but its image's is {size}")
-        return decode(checked_rle(segmentation["size"], segmentation["counts"]))
-    polygons = [points for points in map(numbers, segmentation) if len(points) >= 6]
-    if not polygons:
-        return np.zeros(size, bool)
-    return decode(to_rle(polygons, label_map.width, label_map.height))
+        return rle.decode(rle.validated(segmentation["size"], segmentation["counts"]))
+    return rle.decode(rle.to_rle([numbers(points) for points in segmentation], *size))
 
 
 def _malformed(source: Path, error: Exception, place: str = "") -> DataError:

@@ -1,16 +1,65 @@
-"""COCO run-length masks to and from their bounding boxes, with no image-sized array between."""
+"""COCO's run-length masks: to and from text, arrays, polygons and bounding-box patches."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from pycocotools import mask as coco_mask
 
+Rle = dict[str, Any]  # {"size": [height, width], "counts": text}
+
+
+def to_rle(mask: Mapping[str, Any] | Sequence[Sequence[float]], height: int, width: int) -> Rle:
+    """Any COCO `segmentation` as compressed RLE. Polygons that enclose nothing are skipped."""
+    if isinstance(mask, Mapping):
+        if isinstance(mask["counts"], list):
+            mask = coco_mask.frPyObjects(dict(mask), *mask["size"])
+        return _as_text(mask)
+    polygons = [list(points) for points in mask if len(points) >= 6 and len(points) % 2 == 0]
+    if not polygons:
+        return _from_runs([height * width], height, width)
+    return _as_text(coco_mask.merge(coco_mask.frPyObjects(polygons, height, width)))
+
+
+def encode(mask: np.ndarray) -> Rle:
+    return _as_text(coco_mask.encode(np.asfortranarray(mask, dtype=np.uint8)))
+
+
+def decode(rle: Mapping[str, Any]) -> np.ndarray:
+    """HxW booleans."""
+    runs = run_lengths(rle["counts"])
+    height, width = rle["size"]
+    return np.repeat(np.arange(len(runs)) % 2 == 1, runs).reshape(width, height).T
+
+
+def area(rle: Rle) -> float:
+    return float(coco_mask.area(rle))
+
+
+def bounds(rle: Rle) -> list[float]:
+    """x, y, width, height."""
+    return coco_mask.toBbox(rle).tolist()
+
+
+def validated(size: Sequence[float], counts: Any) -> Rle:
+    """A user's RLE, compressed. Raises ValueError for runs on which pycocotools would crash."""
+    if len(size) != 2 or min(size) < 1:
+        raise ValueError("the RLE's size is not [height, width]")
+    height, width = map(int, size)
+    if isinstance(counts, str) and counts.startswith("b'") and counts.endswith("'"):
+        counts = counts[2:-1].replace("\\\\", "\\")  # str() of the bytes that pycocotools returns
+    runs = run_lengths(counts) if isinstance(counts, str) else np.array(counts, np.float64)
+    if runs.ndim != 1 or runs.sum() != height * width or runs.min() < 0:
+        raise ValueError(f"the RLE's counts do not add up to {height}x{width} pixels")
+    if isinstance(counts, str):
+        return {"size": [height, width], "counts": counts}
+    return _from_runs(runs.astype(np.int64).tolist(), height, width)
+
 
 @dataclass(frozen=True)
 class Patch:
-    """The part of a mask that holds all its pixels, and where in the image it lies."""
+    """A mask cropped to its bounding box, so that no image-sized array is needed."""
 
     x: int
     y: int
@@ -34,7 +83,7 @@ class Patch:
     @classmethod
     def from_rle(cls, rle: Mapping[str, Any]) -> "Patch":
         height = rle["size"][0]
-        edges = np.cumsum(_run_lengths(rle["counts"]))  # in column-major order
+        edges = np.cumsum(run_lengths(rle["counts"]))  # in column-major order
         stops = edges[1::2]
         starts = edges[::2][: len(stops)]
         starts, stops = starts[stops > starts], stops[stops > starts]
@@ -51,21 +100,20 @@ class Patch:
         pixels = np.repeat(np.arange(len(lengths)) % 2 == 1, lengths)
         return cls(left, top, pixels.reshape(right - left, bottom - top).T)
 
-    def to_rle(self, height: int, width: int) -> dict[str, Any]:
+    def to_rle(self, height: int, width: int) -> Rle:
         """The compressed RLE of the mask in an image of this size, with `counts` as text."""
         padded = np.pad(self.pixels.T, ((0, 0), (1, 1)))
         columns, rows = np.nonzero(padded[:, 1:] != padded[:, :-1])
         edges, times = np.unique((columns + self.x) * height + rows + self.y, return_counts=True)
         # Where one column's run ends and the next one's starts, there is no edge.
         edges = edges[(times == 1) & (edges < height * width)]
-        lengths = np.diff(edges, prepend=0, append=height * width).tolist()
-        rle = coco_mask.frPyObjects({"size": [height, width], "counts": lengths}, height, width)
-        return {"size": [height, width], "counts": rle["counts"].decode()}
+        return _from_runs(np.diff(edges, prepend=0, append=height * width).tolist(), height, width)
 
 
-def _run_lengths(counts: str | bytes | list[int]) -> np.ndarray:
-    """COCO's text holds signed numbers, five bits a character, lowest first, offset by 48.
+def run_lengths(counts: str | bytes | list[int]) -> np.ndarray:
+    """The runs down the columns, zeros first, from any form of `counts`.
 
+    COCO's text holds signed numbers, five bits a character, lowest first, offset by 48.
     Bit 5 marks a character that is not its number's last. From the fourth on, a number is the
     difference from the run before last.
     """
@@ -73,6 +121,8 @@ def _run_lengths(counts: str | bytes | list[int]) -> np.ndarray:
         return np.array(list(counts), np.int64)
     text = counts.encode() if isinstance(counts, str) else counts
     codes = np.frombuffer(text, np.uint8).astype(np.int64) - 48
+    if codes.min() < 0 or codes.max() > 63 or codes[-1] > 31:
+        raise ValueError("the RLE's counts are not in COCO's encoding")
     lasts = np.flatnonzero(codes & 32 == 0)
     firsts = np.concatenate([[0], lasts[:-1] + 1])
     widths = lasts - firsts + 1
@@ -82,3 +132,13 @@ def _run_lengths(counts: str | bytes | list[int]) -> np.ndarray:
     numbers[1::2] = np.cumsum(numbers[1::2])
     numbers[2::2] = np.cumsum(numbers[2::2])
     return numbers
+
+
+def _from_runs(runs: list[int], height: int, width: int) -> Rle:
+    return _as_text(coco_mask.frPyObjects({"size": [height, width], "counts": runs}, height, width))
+
+
+def _as_text(rle: Mapping[str, Any]) -> Rle:
+    counts = rle["counts"]
+    text = counts.decode() if isinstance(counts, bytes) else counts
+    return {"size": [int(side) for side in rle["size"]], "counts": text}

@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from swin_dense.images import rle
+
 from .. import geometry
 from ..description import TRAIN, VAL, Dataset, Instance, Polygon, Sample
 from ..problems import ERROR, WARNING, Kind, Problems, listing
@@ -91,8 +93,8 @@ def _measure_outline(
     """The box and area of the outline, after dropping its parts that enclose nothing."""
     outline = instance.outline
     if isinstance(outline, dict):
-        if area := geometry.rle_area(outline):
-            return geometry.rle_bounds(outline), area
+        if area := rle.area(outline):
+            return rle.bounds(outline), area
         problems.add(_DEGENERATE, sample, instance.name)
     elif outline:
         kept, area = [], 0.0
@@ -129,7 +131,7 @@ def _reconciled(
         inside = max(-box[0], -box[1], box[2] - sample.size[0], box[3] - sample.size[1]) <= _SLACK
         if inside and box[0] < sample.size[0] and box[1] < sample.size[1]:
             # Parts may overlap or cross themselves, which only drawing them shows.
-            area = geometry.rle_area(geometry.to_rle(instance.outline, *sample.size)) or area
+            area = rle.area(rle.to_rle(instance.outline, *sample.size[::-1])) or area
     # COCO's own crowds have other areas than their masks. A crowd's area is never used.
     area_agrees = instance.area is None or instance.crowd or abs(instance.area - area) <= margin
     if not (box_agrees and area_agrees):

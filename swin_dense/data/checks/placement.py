@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from swin_dense.images import rle
 from swin_dense.images.orientation import UPRIGHT, swaps_axes, turn_pixels, turn_points
 
 from .. import geometry
@@ -50,8 +51,8 @@ def place_labels(sample: Sample, problems: Problems) -> bool:
         for instance in objects:
             _move(instance, lambda points: turn_points(points, orientation, width, height))
             if isinstance(instance.outline, dict):
-                mask = geometry.decode(instance.outline)
-                instance.outline = geometry.encode(turn_pixels(mask, orientation))
+                mask = rle.decode(instance.outline)
+                instance.outline = rle.encode(turn_pixels(mask, orientation))
         problems.add(TURNED, sample)
         return True
     other = next(size for size in stated if size != (width, height))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from swin_dense.errors import DataError
+from swin_dense.images import rle
 
 from .. import geometry
 from ..description import DETECTION, IGNORED_LABEL, TEST, TRAIN, Dataset, Instance, Outline, Sample
@@ -173,7 +174,7 @@ def _outline(segmentation: Any) -> Outline | None:
     if isinstance(segmentation, list) and isinstance(segmentation[0], dict):
         (segmentation,) = segmentation  # an RLE in a list
     if isinstance(segmentation, dict):
-        return geometry.checked_rle(numbers(segmentation["size"]), segmentation["counts"])
+        return rle.validated(numbers(segmentation["size"]), segmentation["counts"])
     if not isinstance(segmentation, list):
         raise ValueError("`segmentation` is neither polygons nor RLE")
     one_polygon = not isinstance(segmentation[0], list) or (

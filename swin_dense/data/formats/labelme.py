@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from swin_dense.images import rle
+
 from ...outputs import claim_output
 from .. import geometry
 from ..description import DETECTION, Dataset, Instance, Polygon, Rle, Sample
@@ -129,5 +131,5 @@ def _merged(brushed: list[Content], polygons: list[Polygon], width: int, height:
         canvas.paste(1, (left, top), patch.point(lambda level: 255 * (level > 0)))
     mask = np.array(canvas)
     if drawn := [polygon for polygon in polygons if len(polygon) >= 6]:
-        mask = mask | geometry.decode(geometry.to_rle(drawn, width, height))
-    return geometry.encode(mask)
+        mask = mask | rle.decode(rle.to_rle(drawn, height, width))
+    return rle.encode(mask)

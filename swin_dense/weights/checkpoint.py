@@ -13,7 +13,7 @@ from torch import Tensor
 from .. import __version__
 from ..errors import CheckpointError, WeightsError
 from ..outputs import atomic_file
-from .files import StateDict, read_file, tensors_in
+from .files import DamagedFile, StateDict, read_file, tensors_in
 from .foreign import classes_of, task_of_keys
 from .plain import to_plain
 from .sources import fetch
@@ -33,6 +33,7 @@ class Checkpoint:
     config: dict[str, Any] | None = field(repr=False)  # None for other programs' files
     meta: dict[str, Any] = field(repr=False)
     extra: dict[str, Any] = field(repr=False)  # optimizer, param_schedulers, message_hub...
+    validation: dict[str, Any] = field(default_factory=dict, repr=False)  # of these weights
 
 
 def find_checkpoint(source: str | os.PathLike[str]) -> Path:
@@ -54,6 +55,8 @@ def read_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
         if isinstance(content, Mapping) and "swin_dense" in content:
             _check_record(content["swin_dense"], path)
         state_dict = tensors_in(content, str(path))
+    except DamagedFile:
+        raise
     except WeightsError as error:
         raise CheckpointError(str(error)) from error
     meta = content.get("meta")
@@ -64,7 +67,8 @@ def read_checkpoint(source: str | os.PathLike[str]) -> Checkpoint:
         classes, task, config = list(record["classes"]), record["task"], record["config"]
     else:
         classes, task, config = classes_of(path, meta), task_of_keys(state_dict), None
-    return Checkpoint(path, state_dict, classes, task, config, meta, extra)
+    validation = (record or {}).get("validation", {})
+    return Checkpoint(path, state_dict, classes, task, config, meta, extra, validation)
 
 
 def write_checkpoint(
@@ -76,12 +80,15 @@ def write_checkpoint(
     config: Mapping[str, Any],
     meta: Mapping[str, Any] | None = None,
     extra: Mapping[str, Any] | None = None,
+    validation: Mapping[str, Any] | None = None,
 ) -> None:
     """Write atomically. `extra` goes to the top level, where mmengine keeps `optimizer`."""
     record = to_plain(
         dict(format_version=FORMAT_VERSION, task=task, classes=list(classes), config=config),
         "swin_dense",
     )
+    if validation:
+        record["validation"] = to_plain(validation, "validation")
     _check_record(record, Path(path))
     meta = to_plain(_without_config(meta or {}), "meta")
     dataset_meta = {**(meta.get("dataset_meta") or {}), "classes": tuple(record["classes"])}
@@ -117,6 +124,7 @@ def _check_record(record: Any, path: Path) -> None:
         "task": record.get("task") in _TASKS,
         "classes": isinstance(classes, (list, tuple)) and all(isinstance(c, str) for c in classes),
         "config": isinstance(record.get("config"), dict),
+        "validation": isinstance(record.get("validation", {}), dict),
     }
     if invalid := [key for key, is_valid in valid.items() if not is_valid]:
         raise CheckpointError(

@@ -10,13 +10,17 @@ from typing import IO, Any
 
 from torch import Tensor
 
-from ..errors import WeightsError
+from ..errors import CheckpointError, WeightsError
 from .unpickling import load_restricted
 
 StateDict = dict[str, Tensor]
 
 _WRAPPERS = ("state_dict", "model", "model_state_dict", "module")
 _DAMAGED = "is truncated or damaged ({}). Download or copy it again."
+
+
+class DamagedFile(WeightsError, CheckpointError):
+    """A file that is empty, cut short or altered. A resume falls back to an earlier one."""
 
 
 def read_file(
@@ -37,7 +41,7 @@ def read_file(
         if start[4:9] == b"\0\0\0\0{":  # safetensors: a 64-bit length, then a JSON header
             return _read_safetensors(path, name)
         if not start.startswith((b"PK", pickle.PROTO)):
-            raise WeightsError(f"{name} {_what_else(start)}")
+            raise DamagedFile(f"{name} {_what_else(start)}")
         try:
             if start.startswith(b"PK"):
                 _check_archive(file, name)
@@ -47,7 +51,7 @@ def read_file(
             raise
         except Exception as error:  # a broken pickle can raise nearly anything
             at_end = not start.startswith(b"PK") and not file.read(1)
-            raise WeightsError(f"{name} {_why_unreadable(error, at_end)}") from error
+            raise DamagedFile(f"{name} {_why_unreadable(error, at_end)}") from error
 
 
 def tensors_in(content: Any, name: str) -> StateDict:

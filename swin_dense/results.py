@@ -22,9 +22,10 @@ class _Result:
     height: int
     width: int
     # A file is read again for drawing, so that a list of results does not hold every photo.
-    image: Path | np.ndarray = field(repr=False)
+    image: Path | np.ndarray | None = field(default=None, repr=False)
 
     def _pixels(self) -> np.ndarray:
+        assert self.image is not None
         return read_image(self.image) if isinstance(self.image, Path) else self.image
 
     def _size(self) -> dict[str, int]:

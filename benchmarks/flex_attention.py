@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention.flex_attention import flex_attention
 
-from swin_dense.backbone.block import WindowAttention
+from swin_dense.backbone.attention import WindowAttention
 from swin_dense.backbone.reference import (
     MASKED,
     partition,
@@ -26,13 +26,13 @@ def flex_swin(net: nn.Module) -> nn.Module:
     return net
 
 
-def _attend(layer: WindowAttention, x: Tensor, backend: str) -> Tensor:
+def _attend(layer: WindowAttention, x: Tensor) -> Tensor:
     _, height, width, channels = x.shape
     window, shift, heads = layer.window_size, layer.shift_size, layer.num_heads
     bottom, right = round_up(height, window), round_up(width, window)
     x = F.pad(x, (0, 0, 0, right - width, 0, bottom - height)).roll((-shift, -shift), (1, 2))
     qkv = layer.qkv(partition(x, window)).reshape(-1, window**2, 3, heads, channels // heads)
-    bias = position_bias(layer.relative_position_bias_table, relative_index(window, x.device))
+    bias = position_bias(layer.position_table(), relative_index(window, x.device))
     rows, columns = bottom // window, right // window
 
     def region(index: Tensor, slot: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The Swin block: its parameters, and the choice of how to compute it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,55 +8,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..ops.modes import is_recording, is_stock, matmul_dtype
-from . import kernels
+from .attention import WindowAttention
 from .fast.attention import Geometry
 from .fast.fused import Settings, fused_block
 from .options import BlockOptions
-from .reference import shifted_window_attention
-
-
-class WindowAttention(nn.Module):
-    def __init__(self, width: int, num_heads: int, shifted: bool, options: BlockOptions) -> None:
-        super().__init__()
-        if options.backend == "triton":
-            kernels.check_supported(
-                window=options.window_size,
-                head_dim=width // num_heads,
-                attn_drop_rate=options.attn_drop_rate,
-            )
-        self.num_heads = num_heads
-        self.window_size = options.window_size
-        self.shift_size = options.window_size // 2 if shifted else 0
-        self.shift_small_maps = options.shift_small_maps
-        self.scale = options.qk_scale or (width // num_heads) ** -0.5
-        offsets = (2 * options.window_size - 1) ** 2
-        self.relative_position_bias_table = nn.Parameter(torch.zeros(offsets, num_heads))
-        self.qkv = nn.Linear(width, 3 * width, bias=options.qkv_bias)
-        self.attn_drop = nn.Dropout(options.attn_drop_rate)
-        self.proj = nn.Linear(width, width)
-        self.proj_drop = nn.Dropout(options.drop_rate)
-
-    def geometry(self, height: int, width: int) -> tuple[Tensor, int, int]:
-        """The bias table, window and shift for a map of this size."""
-        table, full = self.relative_position_bias_table, self.window_size
-        if self.shift_small_maps or min(height, width) > full:
-            return table, full, self.shift_size
-        window = int(min(height, width))
-        near = slice(full - window, full + window - 1)  # the offsets that a smaller window has
-        return table.view(2 * full - 1, 2 * full - 1, -1)[near, near].flatten(0, 1), window, 0
-
-    def forward(self, x: Tensor, backend: str = "reference") -> Tensor:
-        table, window, shift = self.geometry(x.shape[1], x.shape[2])
-        if backend != "triton":
-            return self.proj_drop(shifted_window_attention(x, self, table, window, shift))
-        padding = self.qkv(x.new_zeros(1, x.shape[3]))[0]  # the bias, whatever wraps the layer
-        x = kernels.window_attention(
-            self.qkv(x), padding, table, self.num_heads, window, shift, self.scale
-        )
-        return self.proj_drop(self.proj(x))
-
-    def extra_repr(self) -> str:
-        return f"heads={self.num_heads}, window={self.window_size}, shift={self.shift_size}"
 
 
 class Mlp(nn.Module):
@@ -72,7 +28,14 @@ class Mlp(nn.Module):
 
 
 class Block(nn.Module):
-    """(B, H, W, C) -> (B, H, W, C)"""
+    """(B, H, W, C) -> (B, H, W, C): a branch that mixes tokens, then an MLP.
+
+    A variant sets the class attributes. Its mixer takes (width, num_heads, shifted, options).
+    """
+
+    mixer_type: Callable[[int, int, bool, BlockOptions], nn.Module]
+    mixer_name = "attn"
+    post_norm = False  # True: each norm follows its branch
 
     def __init__(
         self, width: int, num_heads: int, shifted: bool, drop_path: float, options: BlockOptions
@@ -82,9 +45,12 @@ class Block(nn.Module):
         self.with_cp = options.with_cp
         self.drop_path = drop_path
         self.norm1: Any = options.norm(width)
-        self.attn = WindowAttention(width, num_heads, shifted, options)
+        self.add_module(self.mixer_name, type(self).mixer_type(width, num_heads, shifted, options))
         self.norm2: Any = options.norm(width)
         self.mlp = Mlp(width, options)
+
+    def adjust_initial_weights(self) -> None:
+        """For a variant, after the network has drawn every linear layer and position table."""
 
     def forward(self, x: Tensor) -> Tensor:
         gates = self._draw_gates(x)
@@ -95,13 +61,14 @@ class Block(nn.Module):
         return self._layer_by_layer(x, gates)
 
     def _layer_by_layer(self, x: Tensor, gates: Tensor | None) -> Tensor:
-        branch = self.attn(self.norm1(x), self.backend)
-        x = x + (branch if gates is None else branch * gates[0, :, None, None, None])
-        branch = self.mlp(self.norm2(x))
-        return x + (branch if gates is None else branch * gates[1, :, None, None, None])
+        branches = (self.norm1, getattr(self, self.mixer_name)), (self.norm2, self.mlp)
+        for i, (norm, layer) in enumerate(branches):
+            branch = norm(layer(x)) if self.post_norm else layer(norm(x))
+            x = x + (branch if gates is None else branch * gates[i, :, None, None, None])
+        return x
 
     def _fused(self, x: Tensor, gates: Tensor | None) -> Tensor:
-        attn, mlp = self.attn, self.mlp
+        attn, mlp = getattr(self, self.mixer_name), self.mlp
         batch, height, width, _ = x.shape
         table, window, shift = attn.geometry(height, width)
         settings = Settings(
@@ -119,11 +86,13 @@ class Block(nn.Module):
         """The fused form knows the paper's layers alone, and calls none of them."""
         if self.backend == "reference" or is_recording():
             return False
-        attn, mlp = self.attn, self.mlp
+        attn, mlp = getattr(self, self.mixer_name), self.mlp
         return (
             x.device.type in ("cpu", "cuda")
             and x.numel() > 0
-            and is_stock(attn, WindowAttention)
+            and type(attn).forward is WindowAttention.forward
+            and is_stock(attn, type(attn))
+            and not self.post_norm
             and is_stock(mlp, Mlp)
             and all(is_stock(norm, nn.LayerNorm) for norm in (self.norm1, self.norm2))
             and all(is_stock(fc, nn.Linear) for fc in (attn.qkv, attn.proj, mlp.fc1, mlp.fc2))

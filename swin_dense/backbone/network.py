@@ -1,7 +1,7 @@
 """SwinDense: the stages, their outputs, and how weights reach them."""
 
-import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,8 +14,7 @@ from .block import Block
 from .fast.strips import in_strips
 from .options import BACKENDS, SIZES, BlockOptions, refuse
 from .patches import PatchEmbed, PatchMerging
-
-logger = logging.getLogger("swin_dense")
+from .variants import VARIANTS
 
 
 class Stage(nn.Module):
@@ -41,7 +40,10 @@ class SwinDense(nn.Module):
             where they are not given.
         pretrained: Weights to load now: True for this size's ImageNet weights, or anything that
             `load_weights` takes. Those in `init_cfg` are loaded by `init_weights` instead.
-        backend: "auto" (the fastest proven path), "reference" (the textbook form) or "triton".
+        variant: The member of the Swin family, a key of `variants.VARIANTS`.
+        pretrained_window_sizes: For V2, each stage's window when its weights were trained.
+        backend: "auto" (the fastest proven path), "torch" (the portable fast path), "triton"
+            (fused GPU kernels) or "reference" (the textbook form).
         shift_small_maps: False gives the official classifier's behaviour: on a map no larger
             than the window, nothing is shifted and the window shrinks to fit.
 
@@ -57,6 +59,8 @@ class SwinDense(nn.Module):
         arch: str = "tiny",
         *,
         pretrained: Any = None,
+        variant: str = "v1",
+        pretrained_window_sizes: Sequence[int] | None = None,
         backend: str = "auto",
         embed_dims: int | None = None,
         depths: Sequence[int] | None = None,
@@ -111,9 +115,14 @@ class SwinDense(nn.Module):
         outputs = range(stages) if out_indices is None else out_indices
 
         self.arch = next((name for name, known in SIZES.items() if known == size), None)
+        self.variant = check.choice("variant", variant, tuple(VARIANTS))
+        self.pretrained_window_sizes = check.pretrained_windows(
+            pretrained_window_sizes, variant, stages
+        )
         self.embed_dims, self.depths, self.num_heads = size.embed_dims, size.depths, size.num_heads
         self.window_size = options.window_size
         self.shift_small_maps = options.shift_small_maps
+        self.feeds_classifier = not self.shift_small_maps  # then it takes a classifier's last norm
         self.in_channels = check.integer("in_channels", in_channels)
         self.out_indices = tuple(sorted(set(check.integers("out_indices", outputs, 0, stages - 1))))
         self.frozen_stages = check.integer("frozen_stages", frozen_stages, -1, stages)
@@ -132,14 +141,16 @@ class SwinDense(nn.Module):
         self.drop_after_pos = nn.Dropout(options.drop_rate)
 
         step = check.rate("drop_path_rate", drop_path_rate) / max(sum(size.depths) - 1, 1)
+        parts = VARIANTS[variant]
         self.stages: Any = nn.ModuleList()
         for i, width in enumerate(self.num_features):
             first = sum(size.depths[:i])
+            options = replace(options, pretrained_window_size=self.pretrained_window_sizes[i])
             blocks = [
-                Block(width, size.num_heads[i], j % 2 == 1, step * (first + j), options)
+                parts.block(width, size.num_heads[i], j % 2 == 1, step * (first + j), options)
                 for j in range(size.depths[i])
             ]
-            merging = PatchMerging(width, resize_norm) if i < stages - 1 else None
+            merging = parts.merging(width, resize_norm) if i < stages - 1 else None
             self.stages.append(Stage(blocks, merging))
         for i in self.out_indices:
             self.add_module(f"norm{i}", options.norm(self.num_features[i]))
@@ -147,7 +158,7 @@ class SwinDense(nn.Module):
         self._draw_weights()
         self._freeze()
         if pretrained not in (None, False):
-            self._load(pretrained)
+            self.load_pretrained(pretrained)
 
     def forward(self, images: Tensor) -> list[Tensor]:
         """(B, in_channels, H, W) -> one contiguous (B, C, h, w) map for each of `out_indices`."""
@@ -175,13 +186,9 @@ class SwinDense(nn.Module):
 
         mmengine calls this before training. Random weights are drawn on construction.
         """
-        if self._loaded:
-            return
         source = check.checkpoint_from(self.init_cfg)
-        if source is None:
-            logger.info("SwinDense starts from random weights.")
-        else:
-            self._load(source)
+        if source is not None and not self._loaded:
+            self.load_pretrained(source)
 
     def train(self, mode: bool = True) -> "SwinDense":
         super().train(mode)
@@ -205,6 +212,9 @@ class SwinDense(nn.Module):
                 nn.init.normal_(module.weight, std=0.02)
                 if module.bias is not None:
                     nn.init.zeros_(module.bias)
+        for stage in self.stages:
+            for block in stage.blocks:
+                block.adjust_initial_weights()
 
     def _freeze(self) -> None:
         """As in mmdet: 0 freezes the stem, and n also n stages with their output norms."""
@@ -217,7 +227,8 @@ class SwinDense(nn.Module):
         if self.absolute_pos_embed is not None:
             self.absolute_pos_embed.requires_grad_(False)
 
-    def _load(self, source: Any) -> None:
+    def load_pretrained(self, source: Any) -> None:
+        """What `pretrained=source` does."""
         if source is True:
             if self.arch is None:
                 cause = "ImageNet weights exist only for the sizes " + ", ".join(SIZES)

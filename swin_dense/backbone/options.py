@@ -10,7 +10,7 @@ from torch import nn
 
 from ..errors import ConfigError
 
-BACKENDS = ("auto", "reference", "triton")
+BACKENDS = ("auto", "torch", "triton", "reference")
 ACTIVATIONS = ("GELU", "ReLU", "ReLU6", "LeakyReLU", "ELU", "SiLU", "Sigmoid", "Tanh")
 
 
@@ -44,6 +44,7 @@ class BlockOptions:
     activation: Callable[[], nn.Module]
     with_cp: bool
     backend: str
+    pretrained_window_size: int = 0  # of this stage, for V2; 0 stands for `window_size`
 
 
 def refuse(name: str, value: object, remedy: str) -> NoReturn:
@@ -120,6 +121,16 @@ def size_of(arch: str, embed_dims: Any, depths: Any, num_heads: Any) -> Size:
             cause = f"{heads} heads do not divide the {width} channels of stage {stage}"
             refuse("num_heads", size.num_heads, cause)
     return Size(size.embed_dims, size.depths, size.num_heads[:stages])
+
+
+def pretrained_windows(sizes: Any, variant: str, stages: int) -> tuple[int, ...]:
+    if sizes is None:
+        return (0,) * stages
+    if variant != "v2":
+        refuse("pretrained_window_sizes", sizes, 'only variant="v2" has them')
+    if len(integers("pretrained_window_sizes", sizes, 0)) < stages:
+        refuse("pretrained_window_sizes", sizes, f"give one number for each of the {stages} stages")
+    return tuple(sizes[:stages])
 
 
 def check_strides(strides: Any, patch_size: int, stages: int) -> None:

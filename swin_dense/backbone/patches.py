@@ -11,7 +11,7 @@ from .reference import round_up
 
 
 class PatchEmbed(nn.Module):
-    """(B, bands, H, W) -> (B, ceil(H / patch), ceil(W / patch), C)"""
+    """(B, channels, H, W) -> (B, ceil(H / patch), ceil(W / patch), C)"""
 
     def __init__(
         self, in_channels: int, width: int, patch_size: int, norm: Callable[[int], nn.Module]
@@ -50,4 +50,8 @@ class PatchMerging(nn.Module):
         x = F.pad(x, (0, 0, 0, width % 2, 0, height % 2))
         x = x.reshape(-1, (height + 1) // 2, 2, (width + 1) // 2, 2, channels)
         # The official order: cell (row, column) of a patch comes at place row + 2 * column.
-        return self.reduction(self.norm(x.permute(0, 1, 3, 4, 2, 5).flatten(3)))
+        return self.project(x.permute(0, 1, 3, 4, 2, 5).flatten(3))
+
+    def project(self, patches: Tensor) -> Tensor:
+        """(..., 4C) -> (..., 2C)"""
+        return self.reduction(self.norm(patches))

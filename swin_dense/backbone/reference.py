@@ -4,46 +4,61 @@ This is the oracle for every faster form. No branch depends on the size of the m
 of it holds for all sizes.
 """
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-if TYPE_CHECKING:
-    from .block import WindowAttention
-
 MASKED = -100.0  # not -inf: the released weights were trained with this
+COSINE_EPS = 1e-12
 
 
-def shifted_window_attention(
-    x: Tensor, layer: "WindowAttention", table: Tensor, window: int, shift: int
-) -> Tensor:
-    """(B, H, W, C) -> (B, H, W, C), both projections included."""
-    _, height, width, channels = x.shape
-    heads, tokens = layer.num_heads, window * window
+def to_windows(x: Tensor, window: int, shift: int) -> Tensor:
+    """(B, H, W, C) -> (B, windows, window * window, C), padded with zeros and shifted.
 
-    # Padding is not masked: real tokens attend to it, and its key and value are the qkv bias.
+    Padding is not masked later: real tokens attend to it, and its key and value are the qkv bias.
+    """
+    _, height, width, _ = x.shape
     x = F.pad(x, (0, 0, 0, round_up(width, window) - width, 0, round_up(height, window) - height))
-    _, padded_height, padded_width, _ = x.shape
-    if shift:
-        x = x.roll((-shift, -shift), (1, 2))
-    windows = partition(x, window)  # (B, windows, tokens, C)
+    return partition(x.roll((-shift, -shift), (1, 2)) if shift else x, window)
 
-    qkv = layer.qkv(windows).reshape(-1, windows.shape[1], tokens, 3, heads, channels // heads)
+
+def from_windows(windows: Tensor, height: int, width: int, window: int, shift: int) -> Tensor:
+    """Undoes `to_windows`."""
+    x = unpartition(windows, window, round_up(height, window), round_up(width, window))
+    return (x.roll((shift, shift), (1, 2)) if shift else x)[:, :height, :width]
+
+
+def attend(
+    qkv: Tensor,
+    table: Tensor,
+    window: int,
+    mask: Tensor | None,
+    scale: float | Tensor,
+    dropout: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """(B, windows, tokens, 3C) -> (B, windows, tokens, C)
+
+    A number as `scale` multiplies the product of query and key; a (heads,) tensor, their cosine.
+    """
+    _, windows, tokens, channels = qkv.shape
+    heads = table.shape[1]
+    qkv = qkv.reshape(-1, windows, tokens, 3, heads, channels // (3 * heads))
     q, k, v = qkv.permute(3, 0, 1, 4, 2, 5).unbind(0)  # (B, windows, heads, tokens, C / heads)
-    scores = (q * layer.scale) @ k.transpose(-2, -1)
-    scores = scores + position_bias(table, relative_index(window, x.device))
-    if shift:
-        mask = shift_mask(padded_height, padded_width, window, shift, x.device)
+    if isinstance(scale, Tensor):
+        q, k = (unit_length(q) * scale[:, None, None]).to(v.dtype), unit_length(k).to(v.dtype)
+    else:
+        q = q * scale
+    scores = q @ k.transpose(-2, -1) + position_bias(table, relative_index(window, qkv.device))
+    if mask is not None:
         scores = scores + mask[:, None].to(scores.dtype)
-    weights = layer.attn_drop(scores.softmax(-1))
-    windows = layer.proj((weights @ v).transpose(2, 3).flatten(3))
+    return (dropout(scores.softmax(-1)) @ v).transpose(2, 3).flatten(3)
 
-    x = unpartition(windows, window, padded_height, padded_width)
-    if shift:
-        x = x.roll((shift, shift), (1, 2))
-    return x[:, :height, :width]
+
+def unit_length(x: Tensor) -> Tensor:
+    """In float32 at least: a padded key is zero, which float16 would normalise to NaN."""
+    return F.normalize(x.to(torch.promote_types(x.dtype, torch.float32)), dim=-1, eps=COSINE_EPS)
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -79,6 +94,7 @@ def position_bias(table: Tensor, index: Tensor) -> Tensor:
 
 def shift_mask(height: int, width: int, window: int, shift: int, device: torch.device) -> Tensor:
     """(windows, tokens, tokens): keeps apart the tokens that only the roll brought together."""
+    height, width = round_up(height, window), round_up(width, window)
     wrapped_rows = torch.arange(height, device=device) >= height - shift
     wrapped_columns = torch.arange(width, device=device) >= width - shift
     regions = 2 * wrapped_rows[:, None].long() + wrapped_columns.long()

@@ -1,14 +1,50 @@
-"""What torch is doing with the model just now, asked in ways that hold from torch 2.1 on."""
+"""What torch is doing with a model just now, and which form of a layer suits its device."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
-_is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling
+_is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # < 2.3
+# No public name tells of vmap and grad. Without this one they would raise, and not mislead.
+_is_transformed = getattr(torch._C, "_are_functorch_transforms_active", lambda: False)
+_cpu_is_accelerator = False
 
 
 def is_recording() -> bool:
     """Whether a compiler, an exporter or a `torch.func` transform has to see every step."""
-    return _is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    return _is_compiling() or torch.jit.is_tracing() or _is_transformed()
+
+
+def on_accelerator(x: Tensor) -> bool:
+    """Whether launches and memory traffic decide the speed: on every device but the CPU.
+
+    That includes `meta`, so that what a GPU would do can be counted without one.
+    """
+    return _cpu_is_accelerator or x.device.type != "cpu"
+
+
+def suits_cpu_form(x: Tensor) -> bool:
+    """Whether a form tuned for the CPU's caches may run, which may also read tensors' values."""
+    # Fake tensors, which have shapes alone, are of a subclass.
+    return not (is_recording() or on_accelerator(x)) and type(x) in (Tensor, nn.Parameter)
+
+
+@contextmanager
+def cpu_as_accelerator() -> Iterator[None]:
+    """Makes CPU tensors take an accelerator's forms, so that their values can be tested."""
+    global _cpu_is_accelerator
+    before, _cpu_is_accelerator = _cpu_is_accelerator, True
+    try:
+        yield
+    finally:
+        _cpu_is_accelerator = before
+
+
+def without_autocast(x: Tensor) -> torch.autocast:
+    """`meta` has no autocast of its own, and stands for a GPU."""
+    return torch.autocast("cuda" if x.is_meta else x.device.type, enabled=False)
 
 
 def is_stock(layer: nn.Module, kind: type[nn.Module]) -> bool:
@@ -16,13 +52,17 @@ def is_stock(layer: nn.Module, kind: type[nn.Module]) -> bool:
 
     Not so once it is hooked, pruned, quantised or wrapped in an adapter.
     """
-    return (
-        type(layer) is kind
-        and "forward" not in vars(layer)
-        and not (layer._forward_hooks or layer._forward_pre_hooks)
-        and not (layer._backward_hooks or layer._backward_pre_hooks)
-        and type(layer._parameters.get("weight")) in (nn.Parameter, Tensor, type(None))
-    )
+    state = vars(layer)
+    try:  # torch lists hooks under private names alone: without those, the layer is called
+        return (
+            type(layer) is kind
+            and "forward" not in state
+            and not (state["_forward_hooks"] or state["_forward_pre_hooks"])
+            and not (state["_backward_hooks"] or state["_backward_pre_hooks"])
+            and type(state["_parameters"].get("weight")) in (nn.Parameter, Tensor, type(None))
+        )
+    except KeyError:
+        return False
 
 
 def matmul_dtype(weight: Tensor) -> torch.dtype:

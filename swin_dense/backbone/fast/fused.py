@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
-from ..layers import Linear, Norm, Sum
 from .attention import Geometry, KernelAttention, PlannedAttention
+from .layers import Linear, Norm, Sum
 from .plan import WHOLE_BATCH, Tile, window_plan
 
 CPU_TILE_TOKENS = 1024  # for each thread

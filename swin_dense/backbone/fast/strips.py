@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...ops.modes import is_recording, is_stock
+from ...ops.modes import is_stock, suits_cpu_form
 
 STRIP_NUMBERS = 2**19  # of the input
 
@@ -46,7 +46,7 @@ def in_strips(
 
 def _rows_in_a_strip(x: Tensor, layers: Iterable[nn.Module], stride: int) -> int | None:
     """Of the result; None where the map has to stay whole."""
-    if is_recording() or torch.is_grad_enabled() or x.device.type != "cpu":
+    if torch.is_grad_enabled() or not suits_cpu_form(x):
         return None
     if x.numel() <= STRIP_NUMBERS:
         return None

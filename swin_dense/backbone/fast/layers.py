@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..ops import matmul
+from ...ops import matmul
 
 
 class Sum:

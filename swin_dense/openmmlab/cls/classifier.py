@@ -1,6 +1,7 @@
 """The paper's image classifier: the backbone, average pooling and a linear layer."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,30 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.transforms import v2
 
+from ...errors import ConfigError
+
 
 @MODELS.register_module()
 class PooledLinearHead(nn.Module):
-    def __init__(self, in_channels: int, num_classes: int, label_smoothing: float = 0.0) -> None:
+    """`class_weight` gives each class a factor for the loss of its images."""
+
+    class_weight: Tensor | None
+
+    def __init__(
+        self,
+        in_channels: int,
+        num_classes: int,
+        label_smoothing: float = 0.0,
+        class_weight: Sequence[float] | None = None,
+    ) -> None:
         super().__init__()
+        if class_weight is not None and len(class_weight) != num_classes:
+            raise ConfigError(
+                f"The head's class_weight has {len(class_weight)} values for {num_classes} "
+                "classes. Give one for each class."
+            )
+        weights = None if class_weight is None else torch.tensor(class_weight, dtype=torch.float32)
+        self.register_buffer("class_weight", weights, persistent=False)
         self.num_classes = num_classes
         self.label_smoothing = label_smoothing
         self.fc = nn.Linear(in_channels, num_classes)
@@ -27,7 +47,13 @@ class PooledLinearHead(nn.Module):
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         """`targets` holds a class for each image, or a distribution over the classes."""
-        return F.cross_entropy(logits.float(), targets, label_smoothing=self.label_smoothing)
+        loss = partial(F.cross_entropy, label_smoothing=self.label_smoothing)
+        if self.class_weight is None:
+            return loss(logits.float(), targets)
+        # torch's `weight` also weighs the smoothing, which pulls every image to rare classes.
+        weights = self.class_weight
+        factors = (targets * weights).sum(dim=1) if targets.dim() == 2 else weights[targets]
+        return (loss(logits.float(), targets, reduction="none") * factors).mean()
 
 
 class _BatchAugmentation:

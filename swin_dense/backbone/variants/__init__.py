@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ..block import Block
 from ..patches import PatchMerging
-from . import v1
+from . import mixer, v1, v2
 
 
 @dataclass(frozen=True)
@@ -15,4 +15,6 @@ class Variant:
 
 VARIANTS = {
     "v1": Variant(v1.V1Block),
+    "v2": Variant(v2.V2Block, v2.V2Merging),
+    "mixer": Variant(mixer.MixerBlock),
 }

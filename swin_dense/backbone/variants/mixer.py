@@ -1,0 +1,54 @@
+"""Swin-Mixer (arXiv 2103.14030, table 10): a learned matrix for each head in place of attention."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..block import Block
+from ..options import BlockOptions, refuse
+from ..reference import from_windows, to_windows
+
+
+class SpatialMlp(nn.Module):
+    """(B, H, W, C) -> (B, H, W, C). A head's channels share its matrix and its bias."""
+
+    def __init__(self, width: int, num_heads: int, shifted: bool, options: BlockOptions) -> None:
+        super().__init__()
+        for name, default in dict(qkv_bias=True, qk_scale=None, attn_drop_rate=0).items():
+            if getattr(options, name) != default:
+                refuse(name, getattr(options, name), "the Mixer has no attention")
+        if options.backend == "triton":
+            refuse("backend", "triton", "the kernel computes attention, and the Mixer has none")
+        self.num_heads = num_heads
+        self.window_size = options.window_size
+        self.shift_size = options.window_size // 2 if shifted else 0
+        self.shift_small_maps = options.shift_small_maps
+        tokens = options.window_size**2
+        # Shaped as the authors' grouped Conv1d: (head and output token, input token, 1).
+        self.weight = nn.Parameter(torch.empty(num_heads * tokens, tokens, 1).normal_(std=0.02))
+        self.bias = nn.Parameter(torch.zeros(num_heads * tokens))
+
+    def forward(self, x: Tensor) -> Tensor:
+        _, height, width, channels = x.shape
+        window, heads, tokens = self.window_size, self.num_heads, self.window_size**2
+        shifts = self.shift_size and (self.shift_small_maps or min(height, width) > window)
+        margin = window - self.shift_size if shifts else 0  # the grid moves by padding, not rolling
+        windows = to_windows(F.pad(x, (0, 0, margin, 0, margin, 0)), window, 0)
+
+        by_head = windows.reshape(-1, tokens, heads, channels // heads).permute(2, 1, 0, 3)
+        mixed = torch.baddbmm(  # (heads, tokens, windows * C / heads)
+            self.bias.view(heads, tokens, 1),
+            self.weight.view(heads, tokens, tokens),
+            by_head.flatten(2),
+        )
+        mixed = mixed.reshape(heads, tokens, -1, channels // heads).permute(2, 1, 0, 3)
+        x = from_windows(mixed.reshape(windows.shape), height + margin, width + margin, window, 0)
+        return x[:, margin:, margin:]
+
+    def extra_repr(self) -> str:
+        return f"heads={self.num_heads}, window={self.window_size}, shift={self.shift_size}"
+
+
+class MixerBlock(Block):
+    mixer_type = SpatialMlp
+    mixer_name = "spatial_mlp"

@@ -1,4 +1,4 @@
-"""Class colours, and 8-bit colour for images of any depth and number of bands."""
+"""Class colours, and 8-bit colour for images of any depth and number of channels."""
 
 from functools import cache
 
@@ -50,12 +50,12 @@ def strips(height: int, width: int) -> list[slice]:
 def to_picture(pixels: np.ndarray) -> Image.Image:
     """An RGB picture of HxW or HxWxC pixels.
 
-    It shows the first three bands, or the first as grey if there are fewer. Pixels deeper than
+    It shows the first three channels, or the first as grey if there are fewer. Pixels deeper than
     8 bits are stretched, since a 12-bit sensor fills only the darkest sixteenth of 16 bits.
     """
     pixels = np.atleast_3d(pixels)
-    height, width, bands = pixels.shape
-    pixels = pixels[..., : 3 if bands >= 3 else 1]
+    height, width, channels = pixels.shape
+    pixels = pixels[..., : 3 if channels >= 3 else 1]
     low, high = (0.0, 255.0) if pixels.dtype == np.uint8 else _visible_range(pixels)
     picture = Image.new("RGB", (width, height))
     for rows in strips(height, width):
@@ -63,7 +63,7 @@ def to_picture(pixels: np.ndarray) -> Image.Image:
         if strip.dtype != np.uint8:
             stretched = (np.nan_to_num(strip.astype(np.float32), nan=low) - low) / (high - low)
             strip = (stretched.clip(0, 1) * 255).round().astype(np.uint8)
-        picture.paste(Image.fromarray(strip if bands >= 3 else strip[..., 0]), (0, rows.start))
+        picture.paste(Image.fromarray(strip if channels >= 3 else strip[..., 0]), (0, rows.start))
     return picture
 
 

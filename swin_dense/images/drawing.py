@@ -1,4 +1,4 @@
-"""Pictures of objects, label maps and captions, on images of any size, depth and bands.
+"""Pictures of objects, label maps and captions, on images of any size, depth and channels.
 
 A picture has its image's size, with a legend or caption added below, except that a tiny image is
 enlarged until text fits on it and one above `max_side` is reduced. Images are never changed.

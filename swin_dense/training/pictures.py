@@ -1,21 +1,19 @@
 """An evaluated image drawn twice: with its labels, and with the model's prediction."""
 
-from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from mmengine.dataset import pseudo_collate
+from mmengine.dist import get_dist_info
 from mmengine.hooks import Hook
-from mmengine.model import is_model_wrapper
 from mmengine.runner import Runner
 from PIL import Image
-from pycocotools import mask as coco_mask
 
 from ..images import read_image
-from ..images.drawing import draw_caption, draw_instances, draw_label_map
-from ..outputs import claim_output
-from ..results import result_of
+from ..outputs import OUTPUT_MARKER, OwnFiles, claim_output
+from ..results import Result, result_of
+from ..tasks import comparisons
+from .processes import on_first_process
 
 _GAP = 8
 
@@ -23,50 +21,25 @@ _GAP = 8
 class EvaluatedImages:
     """The images of a validation or test set, by path."""
 
-    def __init__(self, dataset: Any, classes: Sequence[str]) -> None:
-        self._dataset, self._classes = dataset, classes
-        self.index = {dataset.get_data_info(i)["img_path"]: i for i in range(len(dataset))}
+    def __init__(self, dataset: Any, cfg: Any) -> None:
+        self._dataset = dataset
+        self._compare = dict(
+            detection=comparisons.of_detections,
+            segmentation=comparisons.of_label_maps,
+            classification=comparisons.of_classes,
+        )[cfg.task]
+        paths = (dataset.get_data_info(i).get("img_path") for i in range(len(dataset)))
+        self.index = {str(path): i for i, path in enumerate(paths) if path}
 
-    def predict(self, model: Any, path: str) -> Any:
-        """Run one image, on this process alone."""
-        model = model.module if is_model_wrapper(model) else model
-        with torch.no_grad():
-            return model.eval().test_step(pseudo_collate([self._dataset[self.index[path]]]))[0]
-
-    def draw(self, sample: Any, max_side: int) -> Image.Image:
-        """The labels on the left, the prediction in `sample` on the right."""
-        image = read_image(sample.img_path)
-        predicted = result_of(sample, self._classes, image).draw(max_side=max_side)
-        info = self._dataset.get_data_info(self.index[sample.img_path])
-        if "gt_sem_seg" in sample:
-            labels = sample.gt_sem_seg.data[0].cpu().numpy()
-            true = draw_label_map(image, labels, self._classes, max_side=max_side)
-        elif "gt_label" in info:
-            true = draw_caption(image, [self._classes[info["gt_label"]]], max_side=max_side)
-        else:
-            instances = info.get("instances", [])
-            true = draw_instances(
-                image,
-                [instance["bbox"] for instance in instances],
-                [instance["bbox_label"] for instance in instances],
-                self._classes,
-                masks=[_rle(instance.get("mask"), *image.shape[:2]) for instance in instances],
-                max_side=max_side,
-            )
-        size = (true.width + _GAP + predicted.width, max(true.height, predicted.height))
+    def draw(self, path: str, prediction: Result, max_side: int) -> Image.Image:
+        """The labels on the left, the prediction on the right."""
+        prediction = replace(prediction, image=read_image(path))
+        left, right = self._compare(prediction, self._dataset, self.index[path], max_side)
+        size = (left.width + _GAP + right.width, max(left.height, right.height))
         pair = Image.new("RGB", size, "white")
-        pair.paste(true)
-        pair.paste(predicted, (true.width + _GAP, 0))
+        pair.paste(left)
+        pair.paste(right, (left.width + _GAP, 0))
         return pair
-
-
-def _rle(mask: Any, height: int, width: int) -> Mapping[str, Any] | None:
-    if isinstance(mask, list):
-        polygons = [polygon for polygon in mask if len(polygon) >= 6]
-        return coco_mask.merge(coco_mask.frPyObjects(polygons, height, width)) if polygons else None
-    if mask and isinstance(mask["counts"], list):
-        return coco_mask.frPyObjects(mask, height, width)
-    return mask
 
 
 class ShowHook(Hook):
@@ -78,10 +51,29 @@ class ShowHook(Hook):
         self._folder = folder
 
     def before_test(self, runner: Runner) -> None:
-        claim_output(self._folder)
-        self._images = EvaluatedImages(runner.test_dataloader.dataset, runner.cfg.class_names)
+        dataset = runner.test_dataloader.dataset
+        self._images = EvaluatedImages(dataset, runner.cfg)
+        # The sampler repeats images to give all processes as many. Those come last.
+        rank, processes = get_dist_info()
+        self._left = len(range(rank, len(dataset), processes))
+        on_first_process(self._clear)
+        self._out = OwnFiles(self._folder, "show-dir")
 
     def after_test_iter(self, runner: Runner, *_: Any, outputs: Any = None, **__: Any) -> None:
-        for sample in outputs:
-            name = f"{self._images.index[sample.img_path]:05d}_{Path(sample.img_path).stem}.jpg"
-            self._images.draw(sample, self.MAX_SIDE).save(self._folder / name, quality=90)
+        for sample in outputs[: self._left]:
+            path = str(sample.img_path)
+            prediction = result_of(sample, runner.cfg.class_names)
+            with self._out.writing(self._name(path)) as file:
+                self._images.draw(path, prediction, self.MAX_SIDE).save(file, "JPEG", quality=90)
+            self._left -= 1
+
+    def _name(self, path: str) -> str:
+        return f"{self._images.index[path]:05d}_{Path(path).stem}.jpg"
+
+    def _clear(self) -> None:
+        out, names = OwnFiles(self._folder, "show-dir"), [*map(self._name, self._images.index)]
+        if (self._folder / OUTPUT_MARKER).exists():
+            out.adopt(names)
+        out.require_free(names)
+        out.remove_all()
+        claim_output(self._folder)

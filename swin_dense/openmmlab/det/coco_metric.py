@@ -14,16 +14,11 @@ from mmengine.registry import METRICS
 from terminaltables import AsciiTable
 
 from ...errors import ConfigError, DataError
-from .coco_details import CocoDetails
-from .coco_scoring import (
-    AP_NAMES,
-    AR_NAMES,
-    Curves,
-    ImageDetections,
-    Protocol,
-    evaluate,
-    image_outcomes,
-)
+from ...images.box_matching import MATCH_IOU, Matches
+from ...messages import option
+from ...results import DRAWN_SCORE, Detections
+from ..findings import WORST_IMAGES, Findings, ImageRow
+from .coco_scoring import AP_NAMES, AR_NAMES, Curves, ImageDetections, Protocol, evaluate
 from .coco_truth import CocoTruth
 from .masks import as_rles
 
@@ -33,7 +28,7 @@ class FastCocoMetric(CocoMetric):
     """Takes CocoMetric's arguments and gives its keys.
 
     Classes meet the file's categories by name, whatever their ids and order. A model that detects
-    nothing scores 0. After an evaluation, `details` holds scores per class and counts per image.
+    nothing scores 0.
 
     Args:
         max_dets: how many detections of a class in an image count towards AP. Without it, mAP
@@ -43,7 +38,7 @@ class FastCocoMetric(CocoMetric):
     def __init__(
         self, ann_file: str | None = None, *args: Any, max_dets: int | None = None, **kwargs: Any
     ) -> None:
-        super().__init__(None, *args, **kwargs)  # only the process that scores reads the file
+        super().__init__(None, *args, **kwargs)  # only rank 0 reads the file
         if ann_file is not None and not fileio.exists(ann_file, backend_args=self.backend_args):
             raise DataError(f"The metric's annotation file {ann_file} does not exist.")
         if max_dets is not None and max_dets < 1:
@@ -53,7 +48,7 @@ class FastCocoMetric(CocoMetric):
         if unknown := [item for item in self.metric_items or () if item not in AP_NAMES + AR_NAMES]:
             raise ConfigError(f"Unknown metric_items {unknown}. Choose from {AP_NAMES + AR_NAMES}.")
         self.ann_file = ann_file
-        self.details: CocoDetails | None = None
+        self.findings: Findings | None = None
         limits = sorted(self.proposal_nums)
         self._protocol = Protocol(
             iou_thresholds=np.atleast_1d(self.iou_thrs).tolist(),
@@ -87,13 +82,13 @@ class FastCocoMetric(CocoMetric):
         if any((image.labels >= len(truth.classes)).any() for image in results):
             raise ConfigError(
                 f"The model has more classes than the dataset's {len(truth.classes)}. Set its "
-                "heads' num_classes, or pass the dataset with --data."
+                f"heads' num_classes, or pass the dataset with {option('data')}."
             )
         if self.outfile_prefix is not None:
             self._write_results(truth, results)
         if self.format_only:
             return {}
-        metrics, per_class = {}, {}
+        metrics, scored = {}, {}
         for kind in self.metrics:
             if kind == "proposal_fast":
                 metrics.update(self._proposal_recalls(truth, results))
@@ -101,9 +96,8 @@ class FastCocoMetric(CocoMetric):
             curves = evaluate(truth, results, kind, self._protocol)
             metrics.update(self._report(kind, curves, truth.classes))
             if kind != "proposal":
-                per_class[kind] = curves.class_scores()
-        outcomes = image_outcomes(truth, results, self._protocol)
-        self.details = CocoDetails(truth.classes, per_class, outcomes)
+                scored["box" if kind == "bbox" else "mask"] = curves
+        self.findings = _findings(truth, results, scored)
         return metrics
 
     def _truth_in(self, sample: dict) -> dict[str, Any]:
@@ -139,7 +133,7 @@ class FastCocoMetric(CocoMetric):
     def _proposal_recalls(
         self, truth: CocoTruth, results: list[ImageDetections]
     ) -> dict[str, float]:
-        objects = truth.boxes_by_image()
+        objects = [each.boxes[~each.crowds] for each in truth.objects_by_image()]
         thresholds = self._protocol.iou_thresholds
         found = np.zeros(len(self.proposal_nums))
         for image in results:  # one at a time: `eval_recalls` fails on images of unequal counts
@@ -170,3 +164,46 @@ class FastCocoMetric(CocoMetric):
             print_log(f"\n{AsciiTable(rows).table}", "current")
         names = self.metric_items or AP_NAMES
         return metrics | {f"{kind}_{name}": round(summary[name], 3) for name in names}
+
+
+def _findings(
+    truth: CocoTruth, images: list[ImageDetections], scored: dict[str, Curves]
+) -> Findings:
+    scores, curves = {}, {}
+    for name, each in scored.items():
+        scores[f"{name} AP"], curves[name] = each.by_class()
+        scores[f"{name} AP50"] = curves[name].mean(axis=1)
+    objects = truth.objects_by_image()
+    matches = [
+        Matches(objects[truth.number_of(image.image_id)], image.boxes, image.labels, image.scores)
+        for image in images
+    ]
+    counts = [each.at(DRAWN_SCORE).counts() for each in matches]
+    rows: list[ImageRow] = []
+    for count, image in sorted(
+        zip(counts, images, strict=True), key=lambda pair: -pair[0]["missed"] - pair[0]["false"]
+    ):
+        if len(rows) < WORST_IMAGES and (count["missed"] or count["false"]):
+            fault = ", ".join(f"{number} {name}" for name, number in count.items())
+            rows.append(ImageRow(image.path, count, fault, _as_result(image, truth)))
+        else:
+            rows.append(ImageRow(image.path, count))
+    note = (
+        f"Detections count from a score of {DRAWN_SCORE} and match from a box IoU of {MATCH_IOU}."
+    )
+    return Findings(truth.classes, scores, rows, curves=curves, decimals=3, note=note)
+
+
+def _as_result(image: ImageDetections, truth: CocoTruth) -> Detections:
+    size = truth.images[truth.number_of(image.image_id)]
+    order = np.argsort(-image.scores, kind="stable")
+    return Detections(
+        boxes=image.boxes[order],
+        scores=image.scores[order],
+        labels=image.labels[order],
+        masks=None if image.masks is None else [image.masks[i] for i in order],
+        class_names=tuple(truth.classes),
+        height=size["height"],
+        width=size["width"],
+        image=Path(image.path),
+    )

@@ -1,20 +1,23 @@
-"""COCO's scores, from arrays of detections instead of a JSON file."""
+"""COCO's scores, from arrays of detections instead of a JSON file.
 
+hotcoco does the matching or, after `pip install --no-deps`, pycocotools: slower, but equal.
+"""
+
+import contextlib
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from itertools import compress
 from typing import Any
 
 import numpy as np
 
-from . import coco_libraries
-from .coco_details import OUTCOME_IOU, OUTCOME_SCORE, ClassScores, ImageOutcome
 from .coco_truth import CocoTruth
 from .masks import Rle
 
 AP_NAMES = ("mAP", "mAP_50", "mAP_75", "mAP_s", "mAP_m", "mAP_l")
 AR_NAMES = ("AR@100", "AR@300", "AR@1000", "AR_s@1000", "AR_m@1000", "AR_l@1000")
-_SCORE = 5  # its column in a table of detections
 
 
 @dataclass(frozen=True)
@@ -65,18 +68,13 @@ class Curves:
         parts += [self.recall[:, :, size, at[-1]] for size in (1, 2, 3)]
         return self.average_precisions() | dict(zip(AR_NAMES, map(_mean, parts), strict=True))
 
-    def class_scores(self) -> ClassScores:
-        precision = self._precision_at(self.protocol.other_ap_limit)[..., 0]
-        precision = np.where(precision < 0, np.nan, precision)
-        at_half = precision[self._is_iou(0.5)]
-        precision50 = (at_half[0] if len(at_half) else np.full_like(precision[0], np.nan)).T
-        return ClassScores(
-            summary=self.summary(),
-            ap=precision.mean((0, 1)),
-            ap50=precision50.mean(1),
-            precision50=precision50,
-            recall=np.linspace(0, 1, precision.shape[1]),
-        )
+    def by_class(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each class's AP, and its 101 precisions at IoU 0.5. NaN for one with no objects."""
+        every_iou = self._precision_at(self.protocol.map_limit)[..., 0]
+        at_half = self._precision_at(self.protocol.other_ap_limit)[self._is_iou(0.5)][..., 0]
+        ap = every_iou.mean((0, 1))
+        curves = at_half[0].T if len(at_half) else np.full(every_iou[0].T.shape, -1.0)
+        return np.where(ap < 0, np.nan, ap), np.where(curves < 0, np.nan, curves)
 
     def _precision_at(self, limit: int) -> np.ndarray:
         return self.precision[..., self.protocol.limits.index(limit)]
@@ -112,29 +110,46 @@ def evaluate(
     of_masks = kind == "segm"
     table = _table(truth, images, of_masks)
     finite = np.isfinite(table).all(axis=1)  # a diverged model's NaN is no detection
-    masks = (mask for image in images for mask in image.masks or ())
-    arrays = coco_libraries.curves(
-        truth.as_coco(with_masks=of_masks),
-        table[finite],
-        list(compress(masks, finite.tolist())) if of_masks else None,
-        ious=protocol.iou_thresholds,
-        limits=protocol.limits,
-        by_class=kind != "proposal",
-    )
-    return Curves(protocol, *arrays)
+    every_mask = (mask for image in images for mask in image.masks or ())
+    masks = list(compress(every_mask, finite.tolist())) if of_masks else None
+    library = _hotcoco if find_spec("hotcoco") else _pycocotools
+    with contextlib.redirect_stdout(io.StringIO()):
+        run = library(truth.as_coco(with_masks=of_masks), table[finite], masks)
+        run.params.iouThrs = protocol.iou_thresholds
+        run.params.maxDets, run.params.useCats = protocol.limits, kind != "proposal"
+        run.evaluate()
+        run.accumulate()
+    arrays = run.eval
+    return Curves(protocol, arrays["precision"], arrays["recall"])
 
 
-def image_outcomes(
-    truth: CocoTruth, images: Sequence[ImageDetections], protocol: Protocol
-) -> list[ImageOutcome]:
-    """Count each image's matched and missed objects and false detections, by their boxes."""
-    table = _table(truth, images, of_masks=False)
-    confident = table[np.isfinite(table).all(axis=1) & (table[:, _SCORE] >= OUTCOME_SCORE)]
-    labels = truth.as_coco(with_masks=False)
-    counts = coco_libraries.box_outcomes(labels, confident, OUTCOME_IOU, protocol.other_ap_limit)
-    outcomes = []
-    for image in images:
-        found = counts.get(truth.number_of(image.image_id), {})
-        matched, missed, false = (found.get(key, 0) for key in ("tp", "fn", "fp"))
-        outcomes.append(ImageOutcome(image.image_id, image.path, matched, missed, false))
-    return outcomes
+def _hotcoco(labels: dict[str, Any], table: np.ndarray, masks: list[Any] | None) -> Any:
+    import hotcoco
+
+    labelled = hotcoco.COCO(labels)
+    if masks:
+        detected = labelled.load_res(table, segmentation=masks)
+        # The size classes go by the mask's area, not the box's.
+        detected.update_anns(ids=np.arange(1, len(masks) + 1), area=hotcoco.mask.area(masks))
+    else:
+        detected = labelled.load_res(table)
+    return hotcoco.COCOeval(labelled, detected, "bbox" if masks is None else "segm")
+
+
+def _pycocotools(labels: dict[str, Any], table: np.ndarray, masks: list[Any] | None) -> Any:
+    from pycocotools import mask as coco_mask
+    from pycocotools.coco import COCO
+    from pycocotools.cocoeval import COCOeval
+
+    found = [
+        dict(id=number, image_id=int(image), category_id=int(label), bbox=box, score=score)
+        | dict(area=box[2] * box[3])
+        for number, (image, *box, score, label) in enumerate(table.tolist(), start=1)
+    ]
+    for detection, mask in zip(found, masks or (), strict=False):
+        detection.update(segmentation=mask, area=coco_mask.area(mask))
+    labelled, detected = COCO(), COCO()
+    for index, annotations in ((labelled, labels["annotations"]), (detected, found)):
+        index.dataset = {**labels, "annotations": [dict(each) for each in annotations]}
+        index.createIndex()
+    return COCOeval(labelled, detected, "bbox" if masks is None else "segm")

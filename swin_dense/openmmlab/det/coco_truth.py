@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ...errors import DataError
+from ...images.box_matching import Objects
+from ...messages import option
 
 _log = logging.getLogger("swin_dense")
 
@@ -82,14 +82,13 @@ class CocoTruth:
         categories = [dict(id=label, name=str(label)) for label in range(len(self.classes))]
         return dict(images=self.images, annotations=annotations, categories=categories)
 
-    def boxes_by_image(self) -> list[np.ndarray]:
-        """Each image's xyxy boxes, without the crowds."""
-        boxes: list[list[Any]] = [[] for _ in self.images]
-        for annotation in self.annotations:
-            if not annotation["iscrowd"]:
-                x, y, width, height = annotation["bbox"]
-                boxes[annotation["image_id"]].append([x, y, x + width, y + height])
-        return [np.array(some, np.float32).reshape(-1, 4) for some in boxes]
+    def objects_by_image(self) -> list[Objects]:
+        rows: list[list[Any]] = [[] for _ in self.images]
+        for each in self.annotations:
+            x, y, width, height = each["bbox"]
+            box = (x, y, x + width, y + height)
+            rows[each["image_id"]].append((*box, each["category_id"], each["iscrowd"]))
+        return list(map(Objects.of_rows, rows))
 
     def _mask_annotations(self) -> list[dict[str, Any]]:
         bare = sum(not annotation["segmentation"] for annotation in self.annotations)
@@ -117,7 +116,7 @@ def _match_by_name(
         raise DataError(
             f"No category in {source} ({', '.join(map(str, list(ids_of_name)[:5]))}) is one of the "
             f"model's classes ({', '.join(classes[:5])}). Set the dataset's metainfo.classes, or "
-            "pass the dataset with --data."
+            f"pass the dataset with {option('data')}."
         )
     sharing, seen = Counter(classes), Counter[str]()
     matched = []

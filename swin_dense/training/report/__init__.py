@@ -1,5 +1,5 @@
-"""`report.html`: one page, with nothing beside it, on how a model scored and where it fails."""
+"""`report.html`: one self-contained page on how a model scored and where it fails."""
 
-from .page import write_report
+from .page import REPORT_FILES, Report, write_report
 
-__all__ = ["write_report"]
+__all__ = ["REPORT_FILES", "Report", "write_report"]

@@ -1,16 +1,20 @@
-"""The report's curves, as SVG. No user's text goes into them: it stays in the page, as text."""
+"""The report's curves and confusion matrix. No user's text goes into an SVG: it stays text."""
 
 import io
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from ...openmmlab.findings import Confusion
 from ..scores import HEADLINES
 
 Series = Mapping[str, Sequence[tuple[int, float]]]
+
+_MATRIX_CLASSES = 30  # the most that stay readable
 
 
 def history_charts(history: Sequence[Mapping[str, Any]]) -> dict[str, bytes]:
@@ -49,3 +53,27 @@ def curve_points(precision: np.ndarray) -> str:
     heights = 100 - 100 * np.nan_to_num(precision).clip(0, 1)
     points = zip(np.linspace(0, 100, len(heights)), heights, strict=True)
     return " ".join(["0,100", *(f"{x:.0f},{y:.0f}" for x, y in points), "100,100"])
+
+
+@dataclass(frozen=True)
+class Matrix:
+    names: list[str]
+    counts: np.ndarray  # true class x predicted class
+    shares: np.ndarray  # of each true class
+    left_out: int  # classes
+
+
+def matrix_of(confusion: Confusion) -> Matrix:
+    """The part of the confusion matrix that holds the most errors."""
+    labelled, given, right = confusion.totals()
+    occurring = np.flatnonzero(labelled + given)
+    errors = (labelled + given - 2 * right)[occurring]
+    shown = np.sort(occurring[np.argsort(-errors, kind="stable")[:_MATRIX_CLASSES]])
+    inside = np.isin(confusion.true, shown) & np.isin(confusion.predicted, shown)
+    cells = (np.searchsorted(shown, axis[inside]) for axis in (confusion.true, confusion.predicted))
+    counts = np.zeros((len(shown), len(shown)), np.int64)
+    counts[tuple(cells)] = confusion.counts[inside]
+    names = [confusion.names[label] for label in shown]
+    return Matrix(
+        names, counts, counts / labelled[shown, None].clip(1), len(occurring) - len(shown)
+    )

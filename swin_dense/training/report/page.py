@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Mapping
+from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -10,52 +11,70 @@ from typing import Any
 import jinja2
 from mmengine.runner import Runner
 
+from ...openmmlab.findings import Findings, findings_of
+from ...outputs import OwnFiles
 from ..history import read_history
 from ..pictures import EvaluatedImages
 from ..scores import headline_scores
-from .charts import curve_points, history_charts
-from .findings import findings_of
+from .charts import curve_points, history_charts, matrix_of
 
+PAGE = "report.html"
+REPORT_FILES = (PAGE,)
 _PICTURE_SIDE = 560
 
 
-def write_report(
-    runner: Runner, loop: Any, scores: Mapping[str, float], checkpoint: Path | None
-) -> Path:
-    """`loop` is the validation or test loop that gave `scores`."""
-    classes = runner.cfg.class_names
-    details = next(
-        filter(None, (getattr(m, "details", None) for m in loop.evaluator.metrics)), None
-    )
-    findings = findings_of(runner.cfg.task, details, classes)
-    dataset = loop.dataloader.dataset
-    images = EvaluatedImages(dataset, classes)
-    worst = []
-    for path, fault in findings.worst.items():
-        jpeg = io.BytesIO()
-        images.draw(images.predict(runner.model, path), _PICTURE_SIDE).save(
-            jpeg, "JPEG", quality=85
-        )
-        worst.append((path, fault, _data_uri("image/jpeg", jpeg.getvalue())))
-    charts = history_charts(
-        read_history(checkpoint.parent if checkpoint else Path(runner.work_dir))
-    )
+@dataclass(frozen=True)
+class Report:
+    page: Path
+    per_class: dict[str, dict[str, float]]
 
+    def __str__(self) -> str:
+        return str(self.page)
+
+
+def write_report(
+    runner: Runner,
+    loop: Any,
+    scores: Mapping[str, float],
+    checkpoint: Path | None,
+    *,
+    out: OwnFiles | None = None,
+    split: str = "val",
+) -> Report:
+    """`loop` is the validation or test loop that gave `scores`."""
+    if out is None:
+        out = OwnFiles(Path(runner.work_dir), "train")
+        out.adopt(REPORT_FILES)
+    findings = findings_of(loop.evaluator) or Findings(classes=(), class_scores={}, images=[])
+    dataset = loop.dataloader.dataset
+    charts = history_charts(read_history(checkpoint.parent if checkpoint else out.folder))
     source = files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
     page = jinja2.Template(source, autoescape=True, trim_blocks=True).render(
         name=Path(runner.cfg.filename).stem,
         checkpoint=checkpoint,
+        split=split,
         image_count=len(dataset),
         headlines=headline_scores(scores),
         scores=scores,
         charts={title: _data_uri("image/svg+xml", svg) for title, svg in charts.items()},
         findings=findings,
         curve_points=curve_points,
-        worst=worst,
+        confusion=findings.confusion and matrix_of(findings.confusion),
+        worst=_worst_pictures(findings, EvaluatedImages(dataset, runner.cfg)),
     )
-    report = Path(runner.work_dir, "report.html")
-    report.write_text(page, encoding="utf-8", errors="replace")
-    return report
+    with out.writing(PAGE) as path:
+        path.write_text(page, encoding="utf-8", errors="replace")
+    return Report(out.folder / PAGE, findings.per_class())
+
+
+def _worst_pictures(findings: Findings, images: EvaluatedImages) -> list[tuple[str, str, str]]:
+    pictures = []
+    for row in findings.images:
+        if row.prediction is not None and row.path in images.index:
+            jpeg = io.BytesIO()
+            images.draw(row.path, row.prediction, _PICTURE_SIDE).save(jpeg, "JPEG", quality=85)
+            pictures.append((row.path, row.fault, _data_uri("image/jpeg", jpeg.getvalue())))
+    return pictures
 
 
 def _data_uri(media_type: str, content: bytes) -> str:

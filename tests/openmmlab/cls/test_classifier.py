@@ -7,7 +7,6 @@ from skimage import data as photos
 from torchvision import transforms
 
 from swin_dense.errors import DataError
-from swin_dense.openmmlab.cls.accuracy import TopKAccuracy
 from swin_dense.weights import fetch
 from swin_dense.weights.checkpoint import read_checkpoint
 from swin_dense.weights.model_loading import load_model_weights
@@ -84,17 +83,6 @@ def test_a_quarter_of_images_are_erased():
     cfg.model.train_cfg.update(mixup_alpha=0, cutmix_alpha=0)
     erased, _ = build(cfg).augment(torch.zeros(400, 3, 16, 16), torch.zeros(400).long())
     assert 70 < erased.flatten(1).any(dim=1).sum() < 130
-
-
-def test_accuracy():
-    scores = torch.arange(7.0, 0, -1)  # class 0 is the likeliest
-    metric = TopKAccuracy()
-    metric.process(
-        None, [dict(pred_score=scores, gt_label=torch.tensor([k])) for k in (0, 4, 5, 5)]
-    )
-    assert metric.evaluate(4) == {"accuracy/top1": 25, "accuracy/top5": 50}
-    assert metric.details.confusion == {(0, 0): 1, (4, 0): 1, (5, 0): 2}
-    assert [guess.label for guess in metric.details.mistakes] == [4, 5, 5]
 
 
 def validation_set(root, *files):

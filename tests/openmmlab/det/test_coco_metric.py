@@ -12,6 +12,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from swin_dense.errors import ConfigError, DataError
+from swin_dense.openmmlab.det import coco_metric
 from swin_dense.openmmlab.det.coco_metric import CocoMetric, FastCocoMetric
 from swin_dense.openmmlab.det.coco_scoring import AP_NAMES, AR_NAMES
 from tests.openmmlab.det.coco_cases import CLASSES, coco_of, random_case, run_metric, sample
@@ -32,10 +33,12 @@ def mmdets(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_all_twelve_numbers_equal_pycocotools(ours, tmp_path, seed):
+def test_all_twelve_numbers_equal_pycocotools(ours, tmp_path, monkeypatch, seed):
+    monkeypatch.setattr(coco_metric, "round", lambda value, _: value, raising=False)
     limits = [1, 3, 100]
-    _, metric = ours(*random_case(seed), proposal_nums=limits, outfile_prefix=f"{tmp_path}/out")
-    for kind in ("bbox", "segm"):
+    options = dict(proposal_nums=limits, metric_items=AP_NAMES + AR_NAMES)
+    scores, metric = ours(*random_case(seed), **options, outfile_prefix=f"{tmp_path}/out")
+    for kind, name in (("bbox", "box"), ("segm", "mask")):
         truth = COCO(tmp_path / "truth.json")
         results = json.loads((tmp_path / f"out.{kind}.json").read_text())
         if kind == "segm":  # with a box, pycocotools takes the box's area for the mask's
@@ -45,10 +48,14 @@ def test_all_twelve_numbers_equal_pycocotools(ours, tmp_path, seed):
         oracle.evaluate()
         oracle.accumulate()
         oracle.summarize()
-        scores = metric.details.scores[kind]
-        assert list(scores.summary.values()) == pytest.approx(oracle.stats, abs=1e-12)
-        curves = oracle.eval["precision"][0, :, :, 0, -1].T
-        np.testing.assert_allclose(scores.precision50, np.where(curves < 0, np.nan, curves))
+        twelve = [scores[f"coco/{kind}_{item}"] for item in AP_NAMES + AR_NAMES]
+        assert twelve == pytest.approx(oracle.stats, abs=1e-12)
+        precision = oracle.eval["precision"][..., 0, -1]
+        precision = np.where(precision < 0, np.nan, precision)
+        per_class = metric.findings.class_scores
+        np.testing.assert_allclose(metric.findings.curves[name], precision[0].T)
+        np.testing.assert_allclose(per_class[f"{name} AP"], precision.mean((0, 1)))
+        np.testing.assert_allclose(per_class[f"{name} AP50"], precision[0].mean(0))
 
 
 @pytest.mark.parametrize(
@@ -115,7 +122,10 @@ def test_a_model_that_detects_nothing_scores_zero(ours):
     diverged = sample(2, [BOX], [0], [math.nan])
     metrics, metric = ours(coco_of({1: [(BOX, 0, False)], 2: []}), [nothing, diverged])
     assert metrics["coco/bbox_mAP"] == metrics["coco/segm_mAP"] == 0
-    assert [image.missed for image in metric.details.images] == [1, 0]
+    assert [(row.values["missed"], row.values["false"]) for row in metric.findings.images] == [
+        (1, 0),
+        (0, 0),
+    ]
 
 
 def test_a_class_without_objects_has_no_score(ours):
@@ -123,7 +133,7 @@ def test_a_class_without_objects_has_no_score(ours):
     metrics, metric = ours(coco_of({1: [(BOX, 0, False)]}), [found], classwise=True)
     assert metrics["coco/bbox_mAP"] == metrics["coco/cat_precision"] == 1
     assert "coco/dog_precision" not in metrics
-    np.testing.assert_allclose(metric.details.scores["segm"].ap, [1, np.nan, np.nan, np.nan])
+    np.testing.assert_allclose(metric.findings.class_scores["mask AP"], [1, np.nan, np.nan, np.nan])
 
 
 def test_max_dets_lets_300_perfect_detections_score_one(ours):
@@ -135,14 +145,14 @@ def test_max_dets_lets_300_perfect_detections_score_one(ours):
     assert metrics["coco/bbox_mAP"] == metrics["coco/segm_mAP"] == 1
 
 
-def test_details_count_each_images_outcomes(ours):
+def test_findings_count_each_images_outcomes(ours):
     crowd = [0, 60, 80, 80]
     case = coco_of({5: [(BOX, 0, False), (OTHER_BOX, 1, False), (crowd, 0, True)], 3: []})
     boxes = [BOX, BOX, OTHER_BOX, OTHER_BOX, [5, 70, 20, 20]]
     found = sample(5, boxes, [0, 0, 0, 1, 0], [0.9, 0.8, 0.7, 0.1, 0.9])
-    details = ours(case, [found, sample(3, [], [], [])])[1].details
-    counts = [(i.image_id, i.path, i.matched, i.missed, i.false) for i in details.images]
-    assert counts == [(5, "5.jpg", 1, 1, 2), (3, "3.jpg", 0, 0, 0)]
+    findings = ours(case, [sample(3, [], [], []), found])[1].findings
+    counts = [(row.path, *row.values.values()) for row in findings.images]
+    assert counts == [("5.jpg", 1, 1, 2), ("3.jpg", 0, 0, 0)]
 
 
 def test_objects_without_a_mask_are_left_out_of_mask_scores(ours):

@@ -9,12 +9,12 @@ class ConfigError(UserError, ValueError):
     """An argument, flag or config value that cannot be honoured."""
 
 
-class WeightsError(UserError):
-    """Weights that cannot be read, or that do not fit the model."""
-
-
 class CheckpointError(UserError):
     """A checkpoint that is missing, damaged, unsafe or made for another model."""
+
+
+class WeightsError(CheckpointError):
+    """Weights that cannot be read, or that do not fit the model."""
 
 
 class DataError(UserError):

@@ -70,6 +70,10 @@ class OwnFiles:
                 name, checksum = json.loads(line)
                 self._checksums[name] = checksum
 
+    @property
+    def is_new(self) -> bool:
+        return not self._manifest.exists()
+
     def owns(self, name: str) -> bool:
         path = self.folder / name
         return (
@@ -98,8 +102,13 @@ class OwnFiles:
     def adopt(self, names: Iterable[str]) -> None:
         """Take over files that are known to be ours, from a release that kept no checksums."""
         for name in names:
-            if name not in self._checksums and (self.folder / name).is_file():
-                self._record(name, self.folder / name)
+            if name not in self._checksums:
+                self.record(name)
+
+    def record(self, name: str) -> None:
+        """Note a file that a library has written for us, after `require_free` allowed it."""
+        if (self.folder / name).is_file():
+            self._record(name, self.folder / name)
 
     def remove_all(self) -> None:
         """Clear the earlier output, so that none of it is taken for the next run's."""

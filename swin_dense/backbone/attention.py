@@ -1,8 +1,11 @@
 """Shifted-window attention as a module: what its variants share, and where they differ."""
 
+import torch
 from torch import Tensor, nn
 
-from . import kernels, reference
+from ..errors import ConfigError
+from ..ops.modes import is_recording, matmul_dtype, on_accelerator
+from . import kernels, record, reference
 from .options import BlockOptions
 
 
@@ -16,17 +19,15 @@ class WindowAttention(nn.Module):
     def __init__(self, width: int, num_heads: int, shifted: bool, options: BlockOptions) -> None:
         super().__init__()
         if options.backend == "triton":
-            kernels.check_supported(
-                window=options.window_size,
-                head_dim=width // num_heads,
-                attn_drop_rate=options.attn_drop_rate,
-            )
+            kernels.check_model(options.window_size, width // num_heads, options.attn_drop_rate)
+            kernels.check_installed()
         self.backend = options.backend
-        self.num_heads = num_heads
+        self.workload: record.Workload | None = None  # the network sets it
+        self.num_heads, self.head_dim = num_heads, width // num_heads
         self.window_size = options.window_size
         self.shift_size = options.window_size // 2 if shifted else 0
         self.shift_small_maps = options.shift_small_maps
-        self.scale = options.qk_scale or (width // num_heads) ** -0.5
+        self.scale = options.qk_scale or self.head_dim**-0.5
         self.qkv = nn.Linear(width, 3 * width, bias=options.qkv_bias)
         self.attn_drop = nn.Dropout(options.attn_drop_rate)
         self.proj = nn.Linear(width, width)
@@ -44,6 +45,23 @@ class WindowAttention(nn.Module):
         """(3C,), for a variant whose `qkv` layer has no bias of its own."""
         return None
 
+    def fits_kernels(self) -> bool:
+        try:
+            kernels.check_model(self.window_size, self.head_dim, self.attn_drop.p)
+        except ConfigError:
+            return False
+        return True
+
+    def backend_for(self, x: Tensor) -> str:
+        """The backend that takes this input, with "auto" decided."""
+        if torch.jit.is_tracing():  # for ONNX, which knows no kernel of ours
+            return "reference"
+        if self.backend != "auto":
+            return self.backend
+        if is_recording() or not (self.workload and on_accelerator(x)) or x.dtype == torch.float64:
+            return "torch"
+        return record.backend_for(record.Key(x.device, matmul_dtype(x), self.workload))
+
     def geometry(self, height: int, width: int) -> tuple[Tensor, int, int]:
         """The bias table, window and shift for a map of this size."""
         table, full = self.position_table(), self.window_size
@@ -56,7 +74,7 @@ class WindowAttention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         table, window, shift = self.geometry(x.shape[1], x.shape[2])
         per_head = self.logit_scale_per_head()
-        if self.backend == "triton" and per_head is None:
+        if self.backend_for(x) == "triton" and per_head is None:
             padding = self._qkv(x.new_zeros(1, x.shape[3]))[0]  # the bias, whatever wraps the layer
             x = kernels.window_attention(
                 self._qkv(x), padding, table, self.num_heads, window, shift, self.scale

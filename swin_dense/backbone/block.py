@@ -75,7 +75,7 @@ class Block(nn.Module):
             Geometry((batch, height, width), attn.num_heads, window, shift, attn.scale),
             eps=(self.norm1.eps, self.norm2.eps),
             dtype=matmul_dtype(attn.qkv.weight),
-            triton=self.backend == "triton",
+            triton=attn.backend_for(x) == "triton",
             with_cp=self.with_cp,
         )
         layers = self.norm1, attn.qkv, attn.proj, self.norm2, mlp.fc1, mlp.fc2

@@ -10,10 +10,12 @@ from torch.nn import functional as F
 
 from .. import weights
 from . import options as check
+from .attention import WindowAttention
 from .block import Block
 from .fast.strips import in_strips
 from .options import BACKENDS, SIZES, BlockOptions, refuse
 from .patches import PatchEmbed, PatchMerging
+from .record import Workload
 from .variants import VARIANTS
 
 
@@ -155,6 +157,7 @@ class SwinDense(nn.Module):
         for i in self.out_indices:
             self.add_module(f"norm{i}", options.norm(self.num_features[i]))
 
+        self.workload = self._share_workload()
         self._draw_weights()
         self._freeze()
         if pretrained not in (None, False):
@@ -201,6 +204,17 @@ class SwinDense(nn.Module):
                 f"SwinDense takes images of shape (batch, {self.in_channels}, height, width), "
                 f"not {tuple(images.shape)}. `in_channels` sets the number of channels."
             )
+
+    def _share_workload(self) -> Workload | None:
+        """The key under which `auto` finds its record. None if the kernels cannot run the model."""
+        layers = [module for module in self.modules() if isinstance(module, WindowAttention)]
+        head_dims = {layer.head_dim for layer in layers}
+        if len(head_dims) != 1 or not layers[0].fits_kernels():
+            return None
+        workload = Workload(self.variant, self.window_size, head_dims.pop())
+        for layer in layers:
+            layer.workload = workload
+        return workload
 
     def _draw_weights(self) -> None:
         # The paper's normal is truncated at +-2, a hundred deviations out: a plain one is the same.

@@ -5,6 +5,13 @@ Importing this package does not import Triton; the first call does.
 """
 
 from .op import attention_backward, attention_forward, window_attention
-from .support import check_supported
+from .support import check_device, check_installed, check_model
 
-__all__ = ["attention_backward", "attention_forward", "check_supported", "window_attention"]
+__all__ = [
+    "attention_backward",
+    "attention_forward",
+    "check_device",
+    "check_installed",
+    "check_model",
+    "window_attention",
+]

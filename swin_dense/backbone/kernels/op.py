@@ -100,7 +100,7 @@ def _differentiate(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Tensor | None
     return grad_qkv, grad_bias_or_none, grad_table, None, None, None, None
 
 
-if HAS_CUSTOM_OPS:  # on an older torch, `check_supported` refuses the backend
+if HAS_CUSTOM_OPS:  # on an older torch, `check_installed` refuses the backend
     _forward = torch.library.custom_op(
         "swin_dense::window_attention", attention_forward, mutates_args=()
     )

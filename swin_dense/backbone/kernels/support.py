@@ -17,7 +17,7 @@ HAS_CUSTOM_OPS = hasattr(torch.library, "custom_op")  # torch 2.4
 _REMEDY = 'Use backend="auto".'
 
 
-def check_supported(*, window: int, head_dim: int, attn_drop_rate: float = 0.0) -> None:
+def check_model(window: int, head_dim: int, attn_drop_rate: float = 0.0) -> None:
     """Refuses a model that the kernels cannot run. Does not import Triton."""
     _check_sizes(window, head_dim)
     if attn_drop_rate:
@@ -25,6 +25,9 @@ def check_supported(*, window: int, head_dim: int, attn_drop_rate: float = 0.0) 
             f'backend="triton" has no attention dropout, but attn_drop_rate={attn_drop_rate}. '
             f'Set it to 0, or use backend="auto".'
         )
+
+
+def check_installed() -> None:
     if not HAS_CUSTOM_OPS or find_spec("triton") is None:
         raise _needs_triton(f"torch {torch.__version__} without it")
 
@@ -45,7 +48,7 @@ def check_call(
     check_tensor("table", table, ((2 * window - 1) ** 2, heads), qkv.device)
     if qkv_bias is not None:
         check_tensor("qkv_bias", qkv_bias, qkv.shape[3:], qkv.device)
-    _check_device(qkv.device)
+    check_device(qkv.device)
 
 
 def check_tensor(name: str, tensor: Tensor, shape: tuple[int, ...], device: torch.device) -> None:
@@ -75,7 +78,7 @@ def _check_sizes(window: int, head_dim: int) -> None:
 
 
 @cache
-def _check_device(device: torch.device) -> None:
+def check_device(device: torch.device) -> None:
     import triton
 
     if tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST_TRITON:

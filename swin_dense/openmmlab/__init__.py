@@ -11,18 +11,13 @@ from mmengine.registry import MODELS
 
 from ..backbone import SwinDense
 from . import compat
-from ._discovery import import_modules_of
 
 MODELS.register_module(module=SwinDense)
 compat.apply_repairs()
 
-for _package, _needs in (
-    ("cls", "mmcv"),
-    ("det", "mmdet"),
-    ("seg", "mmseg"),
-):
+for _package, _needs in dict(cls="mmcv", det="mmdet", seg="mmseg").items():
     if find_spec(_needs):
-        import_modules_of(f"{__name__}.{_package}")
+        compat.import_modules_of(f"{__name__}.{_package}")
 
 from . import datasets, loading  # noqa: E402, F401  (registered on import)
 

@@ -6,8 +6,14 @@ import torch
 from torch import Tensor
 
 from . import matmul
+from .modes import matmul_dtype, suits_cpu_form
 
 _MIN_MULTIPLICATIONS = 2**20  # a smaller product ends before oneDNN has chosen its kernel
+
+
+def in_float32_on_cpu(x: Tensor) -> bool:
+    """Whether the CPU's float32 forms apply, which autocast rules out."""
+    return suits_cpu_form(x) and x.dtype == torch.float32 == matmul_dtype(x)
 
 
 def product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -37,5 +43,7 @@ class _Linear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear`, for float32 on the CPU."""
+    """`F.linear`, which is quicker in float32 on the CPU."""
+    if not in_float32_on_cpu(x):
+        return torch.nn.functional.linear(x, weight, bias)
     return _Linear.apply(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])

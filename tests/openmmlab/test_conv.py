@@ -2,9 +2,8 @@ import pytest
 import torch
 from torch import nn
 
-from swin_dense.openmmlab import conv
 from swin_dense.openmmlab.conv import FastConv2d
-from swin_dense.ops import winograd
+from swin_dense.ops import conv, winograd
 from tests.openmmlab.agreement import assert_close, assert_same_values_and_gradients
 
 

@@ -95,7 +95,12 @@ class SwinClassifier(BaseModel):
         data_preprocessor: dict[str, Any] | None = None,
     ) -> None:
         super().__init__(data_preprocessor=data_preprocessor)
-        self.backbone = MODELS.build(backbone)
+        settings = dict(backbone)
+        source = settings.pop("pretrained", None) if "SwinDense" in str(settings["type"]) else None
+        self.backbone = MODELS.build(settings)
+        self.backbone.feeds_classifier = True  # before loading, which then keeps the last norm
+        if source:
+            self.backbone.load_pretrained(source)
         self.head = MODELS.build(head)
         self.augment = _BatchAugmentation(self.head.num_classes, **(train_cfg or {}))
 

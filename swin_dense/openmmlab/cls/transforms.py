@@ -1,5 +1,6 @@
 """The classifier's pipeline steps, over torchvision's. Images are HxWxC arrays, BGR if colour."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torchvision.transforms import InterpolationMode, v2
 
 _BICUBIC = dict(interpolation=InterpolationMode.BICUBIC, antialias=True)
 _IMAGENET_MEAN_COLOUR = [124, 116, 104]
+_LONGEST_ASPECT = 16
 
 Results = dict[str, Any]
 
@@ -19,10 +21,16 @@ def _tensor(image: np.ndarray) -> Tensor:
     return torch.from_numpy(np.ascontiguousarray(image)).permute(2, 0, 1)
 
 
+def _middle_of_a_strip(image: Tensor) -> Tensor:
+    """Enlarging all of a 1x5000 image, only to keep its middle, would take gigabytes."""
+    longest = _LONGEST_ASPECT * min(image.shape[1:])
+    return v2.functional.center_crop(image, [min(side, longest) for side in image.shape[1:]])
+
+
 class _ImageStep:
     """Applies a transform of (C, H, W) tensors to `results["img"]`."""
 
-    transform: torch.nn.Module
+    transform: Callable[[Tensor], Tensor]
 
     def __call__(self, results: Results) -> Results:
         results["img"] = self.transform(_tensor(results["img"])).permute(1, 2, 0).numpy()
@@ -47,7 +55,7 @@ class CentralAreaCrop(_ImageStep):
             self.transform = v2.Resize(crop_size, **_BICUBIC)
         else:
             resize = v2.Resize(int(max(crop_size) / fraction), **_BICUBIC)
-            self.transform = v2.Compose([resize, v2.CenterCrop(crop_size)])
+            self.transform = v2.Compose([_middle_of_a_strip, resize, v2.CenterCrop(crop_size)])
 
 
 @TRANSFORMS.register_module()

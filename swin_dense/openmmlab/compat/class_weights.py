@@ -2,7 +2,6 @@
 
 from functools import wraps
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 from torch import Tensor
@@ -18,8 +17,6 @@ def weigh_classes_around_ignored_pixels() -> None:
     `avg_non_ignore` is set, an ignored pixel counts as their mean, so that equal weights give the
     unweighted loss.
     """
-    if not find_spec("mmseg"):
-        return
     module = import_module("mmseg.models.losses.cross_entropy_loss")
     upstream = module.cross_entropy
 

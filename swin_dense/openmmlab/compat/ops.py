@@ -13,19 +13,19 @@ from types import ModuleType
 from typing import NoReturn
 
 from ...errors import InstallationError
-from . import ops_torch
+from . import extension, repair, replace
 
 _EXTENSION = "mmcv._ext"
 
 
 class _StandIn(ModuleType):
-    """Has the ops in `ops_torch`. Any other op exists too, and explains itself when called."""
+    """Has the ops in `extension`. Any other op exists too, and explains itself when called."""
 
     def __init__(self) -> None:
         super().__init__(_EXTENSION)
         # With no loader, mmengine's `mmcv_full_available()` stays false.
         self.__spec__ = ModuleSpec(_EXTENSION, loader=None)
-        vars(self).update({name: getattr(ops_torch, name) for name in ops_torch.__all__})
+        vars(self).update({name: getattr(extension, name) for name in extension.__all__})
 
     def __getattr__(self, name: str) -> Callable[..., NoReturn]:
         if name.startswith("_"):  # `inspect` and pickle probe every loaded module
@@ -57,6 +57,14 @@ def provide_mmcv_ops() -> None:
         else:
             raise
         sys.modules[_EXTENSION] = _StandIn()
+
+
+@repair
+def provide_roi_align() -> None:
+    """Without this, RoIAlign says that it needs compiled mmcv."""
+    if not has_compiled_ops():
+        replace("mmcv.ops.roi_align", "roi_align", lambda _: extension.roi_align)
+        sys.modules["mmcv.ops.roi_align"].RoIAlignFunction.apply = staticmethod(extension.roi_align)
 
 
 def has_compiled_ops() -> bool:

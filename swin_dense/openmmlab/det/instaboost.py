@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from mmdet.datasets.transforms import InstaBoost
 from mmengine.registry import TRANSFORMS
-from pycocotools import mask as coco_mask
 
 from ...errors import InstallationError
+from ...images import rle
 
 
 @TRANSFORMS.register_module()
@@ -51,8 +51,8 @@ class RleInstaBoost(InstaBoost):
             return results
         movable, fixed = [], []
         for instance in results.get("instances", ()):
-            mask = None if instance["ignore_flag"] else _decode(instance.get("mask"), image.shape)
-            if mask is None:
+            mask = rle.to_rle(instance.get("mask") or [], *image.shape[:2])
+            if instance["ignore_flag"] or not rle.area(mask):
                 fixed.append(instance)
                 continue
             x1, y1, x2, y2 = np.maximum(instance["bbox"], 0).tolist()
@@ -60,7 +60,7 @@ class RleInstaBoost(InstaBoost):
                 dict(
                     category_id=instance["bbox_label"],
                     bbox=[x1, y1, x2 - x1, y2 - y1],
-                    segmentation=_uncompressed_rle(mask),
+                    segmentation=dict(mask, counts=rle.run_lengths(mask["counts"]).tolist()),
                 )
             )
         if not movable:
@@ -72,22 +72,3 @@ class RleInstaBoost(InstaBoost):
 @cache
 def _warn_of_unfit_images() -> None:
     logging.getLogger("swin_dense").warning("InstaBoost is skipped: it takes only 8-bit photos.")
-
-
-def _decode(mask: list | dict | None, shape: tuple[int, ...]) -> np.ndarray | None:
-    """A COCO mask as an array, or None where there is none."""
-    height, width = shape[:2]
-    if isinstance(mask, dict):
-        compressed = not isinstance(mask["counts"], list)
-        return coco_mask.decode(mask if compressed else coco_mask.frPyObjects(mask, height, width))
-    polygons = [points for points in mask or () if len(points) >= 6 and len(points) % 2 == 0]
-    if not polygons:
-        return None
-    return coco_mask.decode(coco_mask.merge(coco_mask.frPyObjects(polygons, height, width)))
-
-
-def _uncompressed_rle(mask: np.ndarray) -> dict[str, list[int]]:
-    """The lengths of the runs down the columns, starting with a run of zeros."""
-    changes = np.flatnonzero(np.diff(mask.ravel(order="F"), prepend=0))
-    counts = np.diff(changes, prepend=0, append=mask.size)
-    return dict(size=list(mask.shape), counts=counts.tolist())

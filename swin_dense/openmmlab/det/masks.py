@@ -8,9 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...images.rle import Patch
-
-Rle = dict[str, Any]  # {"size": [height, width], "counts": text}
+from ...images.rle import Patch, Rle, encode
 
 
 class RleMasks:
@@ -86,7 +84,7 @@ def as_rles(masks: Any) -> list[Rle]:
     if isinstance(masks, Tensor):
         masks = masks.detach().cpu().numpy()
     if isinstance(masks, np.ndarray):
-        return [Patch(0, 0, mask.astype(bool)).to_rle(*mask.shape) for mask in masks]
+        return [encode(mask) for mask in masks]
     return [
         {**rle, "counts": rle["counts"].decode()} if isinstance(rle["counts"], bytes) else rle
         for rle in masks

@@ -9,8 +9,8 @@ from mmdet.structures.bbox import bbox_flip
 from mmengine.structures import InstanceData
 from torchvision.ops import batched_nms
 
-from ...images.rle import Patch
-from .masks import Rle, RleMasks, as_rles
+from ...images.rle import Patch, Rle
+from .masks import RleMasks, as_rles
 
 FLIPPED_AXES = {"horizontal": (-1,), "vertical": (-2,), "diagonal": (-2, -1)}
 # For models whose `test_cfg` does not say, such as those that need no NMS on one view.

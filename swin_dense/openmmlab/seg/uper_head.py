@@ -10,15 +10,16 @@ from mmengine.dist import get_world_size
 from mmengine.registry import MODELS
 from mmseg.models.decode_heads import UPerHead
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..conv import FAST_CONV, FastConv2d, in_float32_on_cpu, runs_eagerly
-from .fusion import conv3x3_of_upsampled
+from ...ops.conv import conv3x3_of_upsampled, same_size_conv
+from ...ops.linear import in_float32_on_cpu
+from ...ops.modes import is_recording
+from ..conv import FAST_CONV, FastConv2d
 
 
-def _normalise(norm: nn.Module, x: Tensor) -> Tensor:
+def _normalise(norm: Any, x: Tensor) -> Tensor:
     """`norm(x)`, which may overwrite `x`."""
-    if not isinstance(norm, _BatchNorm) or norm.running_mean is None or norm.running_var is None:
+    if getattr(norm, "running_var", None) is None:
         return norm(x)
     if norm.affine and not (norm.training or torch.is_grad_enabled()) and in_float32_on_cpu(x):
         # In place: touching a fresh map of this size costs more than the arithmetic.
@@ -59,7 +60,7 @@ class FastUPerHead(UPerHead):
 
     def _forward_feature(self, inputs: Sequence[Tensor]) -> Tensor:
         is_linear = type(self.fpn_bottleneck.conv) in (FastConv2d, nn.Conv2d)
-        if not is_linear or not runs_eagerly(inputs[0]):
+        if not is_linear or is_recording() or inputs[0].is_meta:
             return super()._forward_feature(inputs)
         *finer, coarsest = self._transform_inputs(inputs)
         pooled = [_run(block, pool(coarsest)) for pool, block in self.psp_modules]
@@ -76,7 +77,7 @@ class FastUPerHead(UPerHead):
     def _fuse(self, block: ConvModule, first: Tensor, others: list[Tensor]) -> Tensor:
         """`block` of the concatenation of `first` and the others, upsampled to its size."""
         weights = block.conv.weight.split([x.shape[1] for x in (first, *others)], dim=1)
-        out = block.conv._conv_forward(first, weights[0], block.conv.bias)
+        out = same_size_conv(first, weights[0], block.conv.bias)
         size = (first.shape[2], first.shape[3])
         for x, weight in zip(others, weights[1:], strict=True):
             out += conv3x3_of_upsampled(x, weight, size, self.align_corners)

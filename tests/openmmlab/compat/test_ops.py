@@ -142,7 +142,7 @@ def install_extension(tmp_path, monkeypatch):
 
 
 def test_compiled_mmcv_wins_and_gets_contiguous_features(install_extension):
-    from swin_dense.openmmlab.compat.ops_precision import give_compiled_roi_align_contiguous_input
+    from swin_dense.openmmlab.compat.half_precision import give_compiled_roi_align_contiguous_input
 
     extension = install_extension("seen = []\ndef roi_align_forward(x, *rest): seen.append(x)")
     assert ops_in_use() == "compiled mmcv"

@@ -7,6 +7,7 @@ from mmdet.datasets.transforms import LoadAnnotations
 from pycocotools import mask as coco_mask
 
 from swin_dense.errors import InstallationError
+from swin_dense.images.rle import run_lengths
 from swin_dense.openmmlab.det import instaboost
 from swin_dense.openmmlab.det.instaboost import RleInstaBoost
 
@@ -18,7 +19,7 @@ PIXELS = coco_mask.decode(RLE).astype(bool)
 MASKS = {
     "polygons": [[1, 1, 2, 2], *POLYGONS],
     "compressed": dict(size=RLE["size"], counts=RLE["counts"].decode()),
-    "uncompressed": instaboost._uncompressed_rle(PIXELS.astype(np.uint8)),
+    "uncompressed": dict(size=RLE["size"], counts=run_lengths(RLE["counts"]).tolist()),
 }
 
 
@@ -45,14 +46,6 @@ def test_pixels_mask_and_box_move_together(kind):
     assert results["gt_bboxes_labels"].tolist() == [7]
 
 
-@pytest.mark.parametrize("corner", [0, 1])
-def test_run_lengths_are_cocos(corner):
-    mask = PIXELS.astype(np.uint8)
-    mask[0, 0] = mask[-1, -1] = corner
-    rle = coco_mask.frPyObjects(instaboost._uncompressed_rle(mask), HEIGHT, WIDTH)
-    assert np.array_equal(coco_mask.decode(rle), mask)
-
-
 @pytest.mark.parametrize(
     "results",
     [
@@ -60,7 +53,7 @@ def test_run_lengths_are_cocos(corner):
         pytest.param(scene(None), id="box only"),
         pytest.param(scene(POLYGONS, ignore_flag=1), id="crowd"),
         pytest.param({**scene(POLYGONS), "img": np.full((80, 100, 3), 4e3, "f4")}, id="16 bits"),
-        pytest.param({**scene(POLYGONS), "img": np.ones((80, 100, 4), "u1")}, id="4 bands"),
+        pytest.param({**scene(POLYGONS), "img": np.ones((80, 100, 4), "u1")}, id="4 channels"),
     ],
 )
 def test_what_cannot_be_moved_is_left_as_it_is(results):

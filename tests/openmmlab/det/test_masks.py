@@ -10,13 +10,13 @@ from mmengine.structures import InstanceData
 from pycocotools import mask as coco_mask
 
 from swin_dense.openmmlab.det.dump_results import DumpDetResults, FastDumpDetResults
-from swin_dense.openmmlab.det.mask_heads import (
+from swin_dense.openmmlab.det.masks import RleMasks, as_rles
+from swin_dense.openmmlab.det.rcnn_heads import (
     FastFCNMaskHead,
     FastHTCMaskHead,
     FCNMaskHead,
     HTCMaskHead,
 )
-from swin_dense.openmmlab.det.masks import RleMasks, as_rles
 from tests.openmmlab.agreement import assert_same_values_and_gradients, share_random_weights
 
 SMALL = dict(num_convs=1, in_channels=4, conv_out_channels=4, num_classes=3)
@@ -138,8 +138,6 @@ def test_dumps_the_same_file_as_mmdet(tmp_path, metric_class):
 
 @pytest.mark.parametrize("classes", [1, 80])
 def test_mask_logits_start_as_for_coco_however_few_the_classes(classes):
-    from swin_dense.openmmlab.det.mask_heads import FastFCNMaskHead
-
     torch.manual_seed(0)
     with DefaultScope.overwrite_default_scope("mmdet"):
         head = FastFCNMaskHead(num_classes=classes, num_convs=1)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from swin_dense.openmmlab.det.roi_align import FastRoIExtractor, SingleRoIExtractor
+from swin_dense.openmmlab.det.rcnn_heads import FastRoIExtractor, SingleRoIExtractor
 from tests.openmmlab.agreement import assert_close, assert_same_values_and_gradients
 
 STRIDES = [4, 8, 16]

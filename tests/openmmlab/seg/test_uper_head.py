@@ -4,9 +4,8 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from swin_dense.openmmlab import conv
-from swin_dense.openmmlab.seg.fusion import conv3x3_of_upsampled
 from swin_dense.openmmlab.seg.uper_head import FastUPerHead, UPerHead
+from swin_dense.ops import conv
 from tests.openmmlab.agreement import (
     assert_close,
     assert_same_values_and_gradients,
@@ -41,7 +40,7 @@ def test_fusion_equals_convolving_the_upsampled_map(height, width, rows, columns
     x, weight = torch.randn(2, 3, height, width), torch.randn(4, 3, 3, 3)
     upsampled = F.interpolate(x, (rows, columns), mode="bilinear", align_corners=align_corners)
     assert_close(
-        conv3x3_of_upsampled(x, weight, (rows, columns), align_corners),
+        conv.conv3x3_of_upsampled(x, weight, (rows, columns), align_corners),
         F.conv2d(upsampled, weight, padding=1),
         1e-5,
     )

@@ -1,15 +1,17 @@
 """The ops that mmdet's models reach, in PyTorch, with the signatures of `mmcv._ext`.
 
 Like the compiled ops, most write into tensors that mmcv's Python side has allocated. All compute
-in at least float32. torchvision is imported on first use, since that takes a second.
+in at least float32.
 """
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...errors import InstallationError
-from .ops_nms import nms, softnms
+from ...ops.nms import nms, softnms
 
 __all__ = [
     "get_compiler_version",
@@ -17,14 +19,10 @@ __all__ = [
     "ms_deform_attn_backward",
     "ms_deform_attn_forward",
     "nms",
-    "roi_align_backward",
-    "roi_align_forward",
     "sigmoid_focal_loss_backward",
     "sigmoid_focal_loss_forward",
     "softnms",
 ]
-
-_AVERAGE = 1  # mmcv's RoIAlign pool mode
 
 
 def at_least_float32(values: Tensor) -> Tensor:
@@ -39,61 +37,27 @@ def get_compiling_cuda_version() -> str:
     return "n/a"
 
 
-def roi_align_forward(
+def roi_align(
     features: Tensor,
     rois: Tensor,
-    output: Tensor,
-    argmax_y: Tensor,
-    argmax_x: Tensor,
-    aligned_height: int,
-    aligned_width: int,
-    spatial_scale: float,
-    sampling_ratio: int,
-    pool_mode: int,
-    aligned: bool,
-) -> None:
-    import torchvision
+    output_size: Any,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = 0,
+    pool_mode: str = "avg",
+    aligned: bool = True,
+) -> Tensor:
+    """Stands for the whole of mmcv's function, since torchvision's brings its own gradient."""
+    import torchvision  # on first use, since it takes a second
 
-    if pool_mode != _AVERAGE:
+    if pool_mode != "avg":
         raise InstallationError(
             "RoIAlign with pool_mode='max' needs compiled mmcv. Use pool_mode='avg', or replace "
             "mmcv-lite with a build of mmcv 2.1 for your torch."
         )
-    features = at_least_float32(features)
-    size = (aligned_height, aligned_width)
-    output.copy_(
-        torchvision.ops.roi_align(
-            features, rois.to(features.dtype), size, spatial_scale, sampling_ratio, aligned
-        )
-    )
-
-
-def roi_align_backward(
-    grad_output: Tensor,
-    rois: Tensor,
-    argmax_y: Tensor,
-    argmax_x: Tensor,
-    grad_input: Tensor,
-    aligned_height: int,
-    aligned_width: int,
-    spatial_scale: float,
-    sampling_ratio: int,
-    pool_mode: int,
-    aligned: bool,
-) -> None:
-    grad_output = at_least_float32(grad_output)
-    grad_input.copy_(
-        torch.ops.torchvision._roi_align_backward(
-            grad_output,
-            rois.to(grad_output.dtype),
-            spatial_scale,
-            aligned_height,
-            aligned_width,
-            *grad_input.shape,
-            sampling_ratio,
-            aligned,
-        )
-    )
+    wide = at_least_float32(features)
+    return torchvision.ops.roi_align(
+        wide, rois.to(wide.dtype), output_size, spatial_scale, sampling_ratio, aligned
+    ).to(features.dtype)
 
 
 def _focal_loss(

@@ -3,17 +3,15 @@
 bfloat16 has eight bits of precision: a coordinate near 1,000 moves in steps of four pixels.
 """
 
-import sys
 from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import repair
+from . import repair, replace
 from .ops import has_compiled_ops
 
 
@@ -36,20 +34,12 @@ def _in_float32(function: Callable[..., Any]) -> Callable[..., Any]:
 @repair
 def run_batched_nms_in_float32() -> None:
     """Without this, duplicates survive: the offset between classes is added in the boxes' dtype."""
-    if not find_spec("mmcv"):
-        return
-    original = import_module("mmcv.ops.nms").batched_nms
-    repaired = _in_float32(original)
-    for name, module in list(sys.modules.items()):
-        if name.startswith("mm") and vars(module).get("batched_nms") is original:
-            vars(module)["batched_nms"] = repaired
+    replace("mmcv.ops.nms", "batched_nms", _in_float32)
 
 
 @repair
 def decode_boxes_in_float32() -> None:
     """Without this, anchors, proposals and scores are rounded to the dtype of the head's output."""
-    if not find_spec("mmdet"):
-        return
     from mmdet.models.dense_heads.base_dense_head import BaseDenseHead
     from mmdet.models.roi_heads import BBoxHead
 
@@ -61,8 +51,6 @@ def decode_boxes_in_float32() -> None:
 @repair
 def pool_rois_in_float32() -> None:
     """Without this, SingleRoIExtractor rounds the RoIs to the features' dtype."""
-    if not find_spec("mmdet"):
-        return
     from mmdet.models.roi_heads import SingleRoIExtractor
 
     widening = _in_float32(SingleRoIExtractor.forward)
@@ -77,8 +65,6 @@ def pool_rois_in_float32() -> None:
 @repair
 def score_half_precision_predictions() -> None:
     """Without this, CocoMetric stops at "unsupported ScalarType BFloat16"."""
-    if not find_spec("mmdet"):
-        return
     from mmdet.evaluation import CocoMetric
 
     original = CocoMetric.process

@@ -1,16 +1,28 @@
-"""A 3x3 convolution over upsampled maps, computed without upsampling them first.
-
-Bilinear upsampling and the convolution are both linear, and only the convolution mixes channels.
-So each of the nine taps is applied to a map at its own size, and the nine results are upsampled,
-shifted and summed. A map at a quarter of the size needs a sixteenth of the multiplications.
-"""
+"""Convolutions that keep a map's size, in the CPU's best forms. Results are channels-last."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...ops.linear import linear
-from ..conv import in_float32_on_cpu
+from .linear import in_float32_on_cpu, linear
+from .winograd import tiles_along, winograd_conv3x3
+
+# Below these, transforming the tiles or the weights costs more than Winograd's form saves.
+_MIN_CHANNELS = 128
+_MIN_TILES = 128
+
+
+def same_size_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.conv2d(x, weight, bias, padding="same")`, for a 1x1 or 3x3 kernel."""
+    kernel = weight.shape[-1]
+    if in_float32_on_cpu(x):
+        if kernel == 1:
+            return linear(x.permute(0, 2, 3, 1), weight.flatten(1), bias).permute(0, 3, 1, 2)
+        tiles = len(x) * tiles_along(x.shape[2]) * tiles_along(x.shape[3])
+        if tiles >= _MIN_TILES and min(weight.shape[:2]) >= _MIN_CHANNELS:
+            return winograd_conv3x3(x, weight, bias)
+    x = x.contiguous(memory_format=torch.channels_last)
+    return F.conv2d(x, weight, bias, padding=kernel // 2)
 
 
 def _sources(size: int, new_size: int, align_corners: bool, like: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,12 +64,16 @@ def _upsample_and_sum_taps(taps: Tensor, new_size: int, align_corners: bool) -> 
 def conv3x3_of_upsampled(
     x: Tensor, weight: Tensor, size: tuple[int, int], align_corners: bool
 ) -> Tensor:
-    """`F.conv2d(F.interpolate(x, size, mode="bilinear"), weight, padding=1)`, channels-last."""
+    """`F.conv2d(F.interpolate(x, size, mode="bilinear"), weight, padding=1)`.
+
+    Both steps are linear, and only the convolution mixes channels. So each of the nine taps is
+    applied to the map at its own size, and the results are upsampled, shifted and summed. A map at
+    a quarter of the size needs a sixteenth of the multiplications.
+    """
     count, _, height, width = x.shape
     c_out = len(weight)
     by_tap = weight.permute(3, 2, 0, 1).reshape(9 * c_out, -1)
-    multiply = linear if in_float32_on_cpu(x) else F.linear
-    taps = multiply(x.permute(0, 2, 3, 1), by_tap)  # (N, h, w, [column tap, row tap, C])
+    taps = linear(x.permute(0, 2, 3, 1), by_tap)  # (N, h, w, [column tap, row tap, C])
     taps = taps.to(torch.promote_types(taps.dtype, torch.float32))
     wide = _upsample_and_sum_taps(
         taps.view(count * height, width, 1, 3, 3 * c_out), size[1], align_corners

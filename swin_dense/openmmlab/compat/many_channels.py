@@ -11,7 +11,7 @@ from . import repair
 
 
 @repair
-def normalise_any_number_of_bands() -> None:
+def normalise_any_number_of_channels() -> None:
     """Without this, detectors' preprocessors assert that `mean` has one or three values."""
     upstream_init = ImgDataPreprocessor.__init__
 

@@ -1,4 +1,4 @@
-"""NMS and soft-NMS with the signatures of `mmcv._ext`.
+"""NMS and soft-NMS, with the signatures of `mmcv._ext`.
 
 Both compare every pair of boxes. mmcv's `batched_nms` keeps classes or pyramid levels apart by
 moving each far along the diagonal, so on the CPU each such group is suppressed on its own.
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..conv import runs_eagerly
+from .modes import suits_cpu_form
 
 _LINEAR, _GAUSSIAN = 1, 2  # mmcv's soft-NMS methods; 0 is plain NMS
 _GROUP_FROM = 1000  # fewer boxes are done sooner in one call
@@ -38,7 +38,7 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Ten
 
     boxes = _with_offset(boxes, offset)
     scores = scores.to(boxes.dtype)
-    if not runs_eagerly(boxes) or not boxes.is_cpu or len(boxes) < _GROUP_FROM:
+    if not suits_cpu_form(boxes) or len(boxes) < _GROUP_FROM:
         return torchvision.ops.nms(boxes, scores, iou_threshold)
     kept = [i[torchvision.ops.nms(boxes[i], scores[i], iou_threshold)] for i in _groups(boxes)]
     return _best_first(torch.cat(kept), scores)

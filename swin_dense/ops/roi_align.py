@@ -6,18 +6,22 @@ with all its channels together.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
-from mmcv.ops import RoIAlign
-from mmdet.models.roi_heads.roi_extractors import SingleRoIExtractor
-from mmengine.registry import MODELS
 from torch import Tensor
-
-from ..conv import runs_eagerly
 
 # One box: its number, its crop's place in an NHWC map, (bins, rows) and (bins, columns) weights.
 _Box = tuple[int, tuple[int, slice, slice], Tensor, Tensor]
+
+
+class RoIAlign(Protocol):
+    """A level's settings, as mmcv's and torchvision's layers hold them."""
+
+    output_size: tuple[int, int]
+    spatial_scale: float
+    sampling_ratio: int
+    aligned: bool
 
 
 def _axis_weights(
@@ -89,28 +93,17 @@ class _Pool(torch.autograd.Function):
         return None, None, *grads
 
 
-@MODELS.register_module()
-class FastRoIExtractor(SingleRoIExtractor):
-    """Takes SingleRoIExtractor's arguments. On the CPU its result is channels-last."""
-
-    def forward(
-        self, feats: Sequence[Tensor], rois: Tensor, roi_scale_factor: float | None = None
-    ) -> Tensor:
-        layer = self.roi_layers[0]
-        averages = type(layer) is RoIAlign and layer.pool_mode == "avg"
-        if not (averages and runs_eagerly(feats[0]) and rois.is_cpu):
-            return super().forward(feats, rois, roi_scale_factor)
-        dtype = torch.promote_types(feats[0].dtype, torch.float32)
-        rois = rois.detach().to(dtype)
-        finite = rois.isfinite().all(dim=1)  # a diverged step's boxes give zeros
-        homes = self.map_roi_levels(rois, len(feats)).clamp(0, len(feats) - 1)
-        if roi_scale_factor is not None and len(feats) > 1:  # as upstream, which skips one level
-            rois = self.roi_rescale(rois, roi_scale_factor)
-        boxes = [
-            list(_boxes_on(level, self.roi_layers[i], rois, torch.where(finite & (homes == i))[0]))
-            for i, level in enumerate(feats)
-        ]
-        shape = torch.Size([len(rois), self.out_channels, *layer.output_size])
-        with torch.autocast("cpu", enabled=False):
-            pooled = _Pool.apply(boxes, shape, *(level.to(dtype) for level in feats))
-        return pooled.to(feats[0].dtype)
+def roi_align_pyramid(
+    levels: Sequence[Tensor], layers: Sequence[RoIAlign], rois: Tensor, homes: Tensor
+) -> Tensor:
+    """Pools each (image, x1, y1, x2, y2) row of `rois` from its level in `homes`, channels-last."""
+    dtype = torch.promote_types(levels[0].dtype, torch.float32)
+    rois = rois.detach().to(dtype)
+    finite = rois.isfinite().all(dim=1)  # a diverged step's boxes give zeros
+    boxes = [
+        list(_boxes_on(level, layers[i], rois, torch.where(finite & (homes == i))[0]))
+        for i, level in enumerate(levels)
+    ]
+    shape = torch.Size([len(rois), levels[0].shape[1], *layers[0].output_size])
+    with torch.autocast("cpu", enabled=False):
+        return _Pool.apply(boxes, shape, *(level.to(dtype) for level in levels)).to(levels[0].dtype)

@@ -1,10 +1,12 @@
 """Which of an image's objects are found or missed, and which detections are false.
 
 The rule is COCO's, on boxes at one IoU. Detections choose in order of falling score, so the
-matches above any threshold are a part of the same one matching.
+matches above any threshold are a part of one matching, and the best threshold is cheap to find.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from math import floor
 from typing import Any
 
 import numpy as np
@@ -35,6 +37,7 @@ class Outcome:
     found: np.ndarray
     missed: np.ndarray
     false: np.ndarray
+    confused: np.ndarray  # rows of (false detection, missed object of another class under it)
 
     def counts(self) -> dict[str, int]:
         return {"found": len(self.found), "missed": len(self.missed), "false": len(self.false)}
@@ -51,6 +54,7 @@ class Matches:
         same_class = labels[pairs[:, 0]] == objects.labels[pairs[:, 1]]
         in_crowd = objects.crowds[pairs[:, 1]]
         self._pairs = _one_to_one(pairs[same_class & ~in_crowd])
+        self._other_class = pairs[~same_class & ~in_crowd]
         self.right = np.zeros(len(scores), bool)
         self.right[self._pairs[:, 0]] = True
         self.wrong = real & ~self.right
@@ -61,7 +65,65 @@ class Matches:
         found = self._pairs[kept[self._pairs[:, 0]]]
         missed = ~self.objects.crowds
         missed[found[:, 1]] = False
-        return Outcome(found[:, 0], np.flatnonzero(missed), np.flatnonzero(kept & self.wrong))
+        false, others = kept & self.wrong, self._other_class
+        confused = _one_to_one(others[false[others[:, 0]] & missed[others[:, 1]]])
+        return Outcome(found[:, 0], np.flatnonzero(missed), np.flatnonzero(false), confused)
+
+    def class_pairs(self, outcome: Outcome, no_class: int) -> np.ndarray:
+        """Rows of (true, predicted) class, one for each object and each detection of none."""
+        true = self.objects.labels
+        given = np.full(len(true), no_class)
+        given[outcome.confused[:, 1]] = self.labels[outcome.confused[:, 0]]
+        stray = self.labels[np.setdiff1d(outcome.false, outcome.confused[:, 0], assume_unique=True)]
+        found = self.labels[outcome.found]
+        rows = [found, true[outcome.missed], np.full(len(stray), no_class)]
+        columns = [found, given[outcome.missed], stray]
+        return np.column_stack([np.concatenate(rows), np.concatenate(columns)])
+
+
+def best_thresholds(
+    images: Sequence[Matches], classes: int
+) -> tuple[dict[str, float], list[dict[str, float]]]:
+    """`score_thr`, `precision`, `recall` and `f1` at the best F1: overall, and for each class.
+
+    Each is empty where no threshold finds an object.
+    """
+    counted = np.concatenate([each.right | each.wrong for each in images])
+    scores, labels, right = (
+        np.concatenate([getattr(each, name) for each in images])[counted]
+        for name in ("scores", "labels", "right")
+    )
+    true = np.concatenate([each.objects.labels[~each.objects.crowds] for each in images])
+    order = np.argsort(-scores)
+    by_class = order[np.argsort(labels[order], kind="stable")]
+    parts = np.split(by_class, np.cumsum(np.bincount(labels, minlength=classes))[:-1])
+    objects = np.bincount(true, minlength=classes).tolist()
+    return _best_f1(scores[order], right[order], len(true)), [
+        _best_f1(scores[part], right[part], count)
+        for part, count in zip(parts, objects, strict=True)
+    ]
+
+
+def _best_f1(scores: np.ndarray, right: np.ndarray, objects: int) -> dict[str, float]:
+    """`scores` fall. Of equally good thresholds, the highest wins."""
+    if not right.any():
+        return {}
+    following = np.append(scores[1:], scores.dtype.type(0))
+    found = np.cumsum(right)
+    f1 = 2 * found / (np.arange(1, len(found) + 1) + objects)
+    last = int(np.where(following < scores, f1, 0).argmax())  # no threshold parts equal scores
+    return dict(
+        score_thr=_roundest(following[last], scores[last]),
+        precision=int(found[last]) / (last + 1),
+        recall=int(found[last]) / objects,
+        f1=float(f1[last]),
+    )
+
+
+def _roundest(dropped: np.floating, kept: np.floating) -> float:
+    """A threshold between two scores that is short enough to print and to type back exactly."""
+    candidates = (floor(float(kept) * 10**digits) / 10**digits for digits in range(2, 9))
+    return next((each for each in candidates if type(kept)(each) > dropped), float(kept))
 
 
 def _close_pairs(objects: Objects, boxes: np.ndarray, scores: np.ndarray) -> np.ndarray:

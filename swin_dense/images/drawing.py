@@ -31,9 +31,13 @@ def draw_instances(
     *,
     scores: Any = None,
     masks: Sequence[Mapping[str, Any] | None] | None = None,
+    colours: Sequence[Colour] | None = None,
     max_side: int = MAX_SIDE,
 ) -> Image.Image:
-    """Boxes, names and COCO RLE masks. Colours follow classes, or objects if there is one class."""
+    """Boxes, names and COCO RLE masks. An object whose name is empty gets no tag.
+
+    Unless they are given, colours follow classes, or objects if there is one class.
+    """
     picture = _canvas(image, max_side)
     scale = np.array(picture.size) / image.shape[1::-1]
     boxes = np.asarray(boxes_xyxy, np.float64).reshape(-1, 4) * np.tile(scale, 2)
@@ -42,7 +46,8 @@ def draw_instances(
     sides = np.sqrt((boxes[:, 2:] - boxes[:, :2]).prod(axis=1))
     # Small objects on a huge image are looked at close up, so their marks stay small too.
     text_sizes = np.clip(sides / 6, MIN_TEXT, _text_size(picture)).round().astype(int).tolist()
-    colours = [colour_of(int(label) if len(names) > 1 else i) for i, label in enumerate(labels)]
+    if colours is None:
+        colours = [colour_of(int(label) if len(names) > 1 else i) for i, label in enumerate(labels)]
 
     draw = ImageDraw.Draw(picture)
     for i in np.argsort(-sides, kind="stable"):
@@ -56,6 +61,8 @@ def draw_instances(
     tags = _Tags(picture)
     for i in range(len(boxes)) if scores is None else np.argsort(-np.asarray(scores)):
         text = names[int(labels[i])] + ("" if scores is None else f" {float(scores[i]):.2f}")
+        if not text:
+            continue
         line = set_text(text, text_sizes[i], picture.width)
         x0, y0, x1, y1 = boxes[i]
         heights = (y0 - line.height, y0, y1, y1 - line.height, (y0 + y1) / 2)

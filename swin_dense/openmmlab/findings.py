@@ -62,7 +62,10 @@ class Findings:
     confusion: Confusion | None = None
     curves: dict[str, np.ndarray] = field(default_factory=dict)  # classes x 101 precisions
     decimals: int = 1  # worth showing
-    note: str = ""  # how the images' rows were counted
+    note: str = ""  # how things were counted
+    # A detector's best F1, as checkpoints hold it: `score_thr`, `precision`, `recall`, `f1`, and
+    # the same by class name in `per_class`. Empty if nothing was found.
+    thresholds: dict[str, Any] = field(default_factory=dict)
 
     def ranked_classes(self) -> list[int]:
         """Labels, worst first. Those without a score come last."""

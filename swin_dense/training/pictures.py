@@ -16,13 +16,14 @@ from ..tasks import comparisons
 from .processes import on_first_process
 
 _GAP = 8
+_HUGE = 2000  # pixels on a side. Such an image is drawn larger, so that small objects still show.
 
 
 class EvaluatedImages:
     """The images of a validation or test set, by path."""
 
-    def __init__(self, dataset: Any, cfg: Any) -> None:
-        self._dataset = dataset
+    def __init__(self, dataset: Any, cfg: Any, score_thr: float | None) -> None:
+        self._dataset, self._score_thr = dataset, score_thr
         self._compare = dict(
             detection=comparisons.of_detections,
             segmentation=comparisons.of_label_maps,
@@ -34,7 +35,11 @@ class EvaluatedImages:
     def draw(self, path: str, prediction: Result, max_side: int) -> Image.Image:
         """The labels on the left, the prediction on the right."""
         prediction = replace(prediction, image=read_image(path))
-        left, right = self._compare(prediction, self._dataset, self.index[path], max_side)
+        if max(prediction.height, prediction.width) > _HUGE:
+            max_side *= 2
+        left, right = self._compare(
+            prediction, self._dataset, self.index[path], max_side, score_thr=self._score_thr
+        )
         size = (left.width + _GAP + right.width, max(left.height, right.height))
         pair = Image.new("RGB", size, "white")
         pair.paste(left)
@@ -47,12 +52,12 @@ class ShowHook(Hook):
 
     MAX_SIDE = 1333
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, score_thr: float | None = None) -> None:
+        self._folder, self._score_thr = folder, score_thr
 
     def before_test(self, runner: Runner) -> None:
         dataset = runner.test_dataloader.dataset
-        self._images = EvaluatedImages(dataset, runner.cfg)
+        self._images = EvaluatedImages(dataset, runner.cfg, self._score_thr)
         # The sampler repeats images to give all processes as many. Those come last.
         rank, processes = get_dist_info()
         self._left = len(range(rank, len(dataset), processes))

@@ -14,10 +14,9 @@ from mmengine.registry import METRICS
 from terminaltables import AsciiTable
 
 from ...errors import ConfigError, DataError
-from ...images.box_matching import MATCH_IOU, Matches
 from ...messages import option
-from ...results import DRAWN_SCORE, Detections
-from ..findings import WORST_IMAGES, Findings, ImageRow
+from ..findings import Findings
+from .coco_findings import detection_findings
 from .coco_scoring import AP_NAMES, AR_NAMES, Curves, ImageDetections, Protocol, evaluate
 from .coco_truth import CocoTruth
 from .masks import as_rles
@@ -97,7 +96,7 @@ class FastCocoMetric(CocoMetric):
             metrics.update(self._report(kind, curves, truth.classes))
             if kind != "proposal":
                 scored["box" if kind == "bbox" else "mask"] = curves
-        self.findings = _findings(truth, results, scored)
+        self.findings = detection_findings(truth, results, scored)
         return metrics
 
     def _truth_in(self, sample: dict) -> dict[str, Any]:
@@ -164,46 +163,3 @@ class FastCocoMetric(CocoMetric):
             print_log(f"\n{AsciiTable(rows).table}", "current")
         names = self.metric_items or AP_NAMES
         return metrics | {f"{kind}_{name}": round(summary[name], 3) for name in names}
-
-
-def _findings(
-    truth: CocoTruth, images: list[ImageDetections], scored: dict[str, Curves]
-) -> Findings:
-    scores, curves = {}, {}
-    for name, each in scored.items():
-        scores[f"{name} AP"], curves[name] = each.by_class()
-        scores[f"{name} AP50"] = curves[name].mean(axis=1)
-    objects = truth.objects_by_image()
-    matches = [
-        Matches(objects[truth.number_of(image.image_id)], image.boxes, image.labels, image.scores)
-        for image in images
-    ]
-    counts = [each.at(DRAWN_SCORE).counts() for each in matches]
-    rows: list[ImageRow] = []
-    for count, image in sorted(
-        zip(counts, images, strict=True), key=lambda pair: -pair[0]["missed"] - pair[0]["false"]
-    ):
-        if len(rows) < WORST_IMAGES and (count["missed"] or count["false"]):
-            fault = ", ".join(f"{number} {name}" for name, number in count.items())
-            rows.append(ImageRow(image.path, count, fault, _as_result(image, truth)))
-        else:
-            rows.append(ImageRow(image.path, count))
-    note = (
-        f"Detections count from a score of {DRAWN_SCORE} and match from a box IoU of {MATCH_IOU}."
-    )
-    return Findings(truth.classes, scores, rows, curves=curves, decimals=3, note=note)
-
-
-def _as_result(image: ImageDetections, truth: CocoTruth) -> Detections:
-    size = truth.images[truth.number_of(image.image_id)]
-    order = np.argsort(-image.scores, kind="stable")
-    return Detections(
-        boxes=image.boxes[order],
-        scores=image.scores[order],
-        labels=image.labels[order],
-        masks=None if image.masks is None else [image.masks[i] for i in order],
-        class_names=tuple(truth.classes),
-        height=size["height"],
-        width=size["width"],
-        image=Path(image.path),
-    )

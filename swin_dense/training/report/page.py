@@ -17,9 +17,10 @@ from ..history import read_history
 from ..pictures import EvaluatedImages
 from ..scores import headline_scores
 from .charts import curve_points, history_charts, matrix_of
+from .tables import CLASS_TABLE, IMAGE_TABLE, write_tables
 
 PAGE = "report.html"
-REPORT_FILES = (PAGE,)
+REPORT_FILES = (PAGE, CLASS_TABLE, IMAGE_TABLE)
 _PICTURE_SIDE = 560
 
 
@@ -27,6 +28,7 @@ _PICTURE_SIDE = 560
 class Report:
     page: Path
     per_class: dict[str, dict[str, float]]
+    thresholds: dict[str, Any]  # as in `Findings`
 
     def __str__(self) -> str:
         return str(self.page)
@@ -46,7 +48,9 @@ def write_report(
         out = OwnFiles(Path(runner.work_dir), "train")
         out.adopt(REPORT_FILES)
     findings = findings_of(loop.evaluator) or Findings(classes=(), class_scores={}, images=[])
+    write_tables(findings, out)
     dataset = loop.dataloader.dataset
+    images = EvaluatedImages(dataset, runner.cfg, findings.thresholds.get("score_thr"))
     charts = history_charts(read_history(checkpoint.parent if checkpoint else out.folder))
     source = files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
     page = jinja2.Template(source, autoescape=True, trim_blocks=True).render(
@@ -60,11 +64,11 @@ def write_report(
         findings=findings,
         curve_points=curve_points,
         confusion=findings.confusion and matrix_of(findings.confusion),
-        worst=_worst_pictures(findings, EvaluatedImages(dataset, runner.cfg)),
+        worst=_worst_pictures(findings, images),
     )
     with out.writing(PAGE) as path:
         path.write_text(page, encoding="utf-8", errors="replace")
-    return Report(out.folder / PAGE, findings.per_class())
+    return Report(out.folder / PAGE, findings.per_class(), findings.thresholds)
 
 
 def _worst_pictures(findings: Findings, images: EvaluatedImages) -> list[tuple[str, str, str]]:

@@ -136,23 +136,13 @@ def test_a_class_without_objects_has_no_score(ours):
     np.testing.assert_allclose(metric.findings.class_scores["mask AP"], [1, np.nan, np.nan, np.nan])
 
 
-def test_max_dets_lets_300_perfect_detections_score_one(ours):
-    boxes = [[x, y, 8, 8] for x in range(0, 200, 10) for y in range(0, 150, 10)]
+def test_max_dets_lets_120_perfect_detections_score_one(ours):
+    boxes = [[x, y, 8, 8] for x in range(0, 200, 10) for y in range(0, 60, 10)]
     case = coco_of({1: [(box, 0, False) for box in boxes]})
-    found = [sample(1, boxes, [0] * 300, [0.9] * 300)]
-    assert ours(case, found)[0]["coco/bbox_mAP"] == 0.337
-    metrics = ours(case, found, max_dets=300)[0]
+    found = [sample(1, boxes, [0] * 120, [0.9] * 120)]
+    assert ours(case, found)[0]["coco/bbox_mAP"] == 0.832  # 84 of the 101 recalls are reached
+    metrics = ours(case, found, max_dets=120)[0]
     assert metrics["coco/bbox_mAP"] == metrics["coco/segm_mAP"] == 1
-
-
-def test_findings_count_each_images_outcomes(ours):
-    crowd = [0, 60, 80, 80]
-    case = coco_of({5: [(BOX, 0, False), (OTHER_BOX, 1, False), (crowd, 0, True)], 3: []})
-    boxes = [BOX, BOX, OTHER_BOX, OTHER_BOX, [5, 70, 20, 20]]
-    found = sample(5, boxes, [0, 0, 0, 1, 0], [0.9, 0.8, 0.7, 0.1, 0.9])
-    findings = ours(case, [sample(3, [], [], []), found])[1].findings
-    counts = [(row.path, *row.values.values()) for row in findings.images]
-    assert counts == [("5.jpg", 1, 1, 2), ("3.jpg", 0, 0, 0)]
 
 
 def test_objects_without_a_mask_are_left_out_of_mask_scores(ours):

@@ -1,4 +1,4 @@
-"""The four sizes, and the checks that refuse an argument by name."""
+"""The checks that refuse an argument of SwinDense by name."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,24 +9,10 @@ from typing import Any, NoReturn
 from torch import nn
 
 from ..errors import ConfigError
+from ..weights.architecture import SIZES, Size
 
 BACKENDS = ("auto", "torch", "triton", "reference")
 ACTIVATIONS = ("GELU", "ReLU", "ReLU6", "LeakyReLU", "ELU", "SiLU", "Sigmoid", "Tanh")
-
-
-@dataclass(frozen=True)
-class Size:
-    embed_dims: int
-    depths: tuple[int, ...]
-    num_heads: tuple[int, ...]
-
-
-SIZES = {  # arXiv 2103.14030, table 7
-    "tiny": Size(96, (2, 2, 6, 2), (3, 6, 12, 24)),
-    "small": Size(96, (2, 2, 18, 2), (3, 6, 12, 24)),
-    "base": Size(128, (2, 2, 18, 2), (4, 8, 16, 32)),
-    "large": Size(192, (2, 2, 18, 2), (6, 12, 24, 48)),
-}
 
 
 @dataclass(frozen=True)

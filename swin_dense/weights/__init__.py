@@ -1,20 +1,18 @@
 """Weights and checkpoints: where they come from, other libraries' layouts, and loading them."""
 
-from .checkpoint import Checkpoint, find_checkpoint, read_checkpoint, write_checkpoint
+from .backbone_loading import backbone_arguments, load_weights, remap_in_place
+from .checkpoint import Checkpoint, read_checkpoint, to_plain, write_checkpoint
 from .files import DamagedFile
-from .folders import list_checkpoints
-from .imagenet import imagenet_source
-from .loading import load_weights, remap_in_place
+from .load_report import LoadReport
 from .model_loading import load_model_weights
-from .plain import to_plain
-from .report import LoadReport
-from .sources import fetch
+from .published import imagenet_source
+from .sources import find_checkpoint, list_checkpoints
 
 __all__ = [
     "Checkpoint",
     "DamagedFile",
     "LoadReport",
-    "fetch",
+    "backbone_arguments",
     "find_checkpoint",
     "imagenet_source",
     "list_checkpoints",
@@ -25,3 +23,5 @@ __all__ = [
     "to_plain",
     "write_checkpoint",
 ]
+
+fetch = find_checkpoint  # the old name

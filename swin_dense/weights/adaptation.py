@@ -1,4 +1,4 @@
-"""Reshaping trained tensors for another window, image size or number of bands."""
+"""Reshaping trained tensors for another window, image size or number of channels."""
 
 import math
 
@@ -36,10 +36,10 @@ def resize_table(table: Tensor, side: int) -> Tensor:
 
 
 def adapt_stem(weight: Tensor, channels: int) -> Tensor:
-    """Filters for `channels` bands whose response to a grey image is unchanged.
+    """Filters for `channels` channels whose response to a grey image is unchanged.
 
-    The first bands keep their own filters. Added bands get the mean filter, and the filters of
-    dropped bands are shared among the rest.
+    The first channels keep their own filters. Added ones get the mean filter, and the filters of
+    dropped ones are shared among the rest.
     """
     trained = weight.shape[1]
     if channels < trained:

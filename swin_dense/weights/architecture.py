@@ -1,4 +1,4 @@
-"""The architecture that a backbone's tensors imply."""
+"""The four sizes, and the architecture that a backbone's tensors imply."""
 
 import math
 import re
@@ -10,11 +10,19 @@ from torch import Tensor
 
 from .layouts import TABLE
 
-_SIZES: dict[tuple[int, tuple[int, ...]], str] = {
-    (96, (2, 2, 6, 2)): "tiny",
-    (96, (2, 2, 18, 2)): "small",
-    (128, (2, 2, 18, 2)): "base",
-    (192, (2, 2, 18, 2)): "large",
+
+@dataclass(frozen=True)
+class Size:
+    embed_dims: int
+    depths: tuple[int, ...]
+    num_heads: tuple[int, ...]
+
+
+SIZES = {  # arXiv 2103.14030, table 7
+    "tiny": Size(96, (2, 2, 6, 2), (3, 6, 12, 24)),
+    "small": Size(96, (2, 2, 18, 2), (3, 6, 12, 24)),
+    "base": Size(128, (2, 2, 18, 2), (4, 8, 16, 32)),
+    "large": Size(192, (2, 2, 18, 2), (6, 12, 24, 48)),
 }
 
 
@@ -47,8 +55,8 @@ class Architecture:
     @property
     def size(self) -> str | None:
         """tiny, small, base or large, if it is one of the paper's."""
-        standard_heads = tuple(self.width // 32 << stage for stage in range(4))
-        return _SIZES.get((self.width, self.depths)) if self.heads == standard_heads else None
+        size = Size(self.width, self.depths, self.heads)
+        return next((name for name, known in SIZES.items() if known == size), None)
 
     @property
     def arguments(self) -> str:

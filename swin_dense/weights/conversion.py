@@ -1,27 +1,38 @@
-"""Rewriting weights for another library."""
+"""Rewriting weights for another library, complete enough to load there strictly."""
 
 import json
 import logging
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..errors import CheckpointError, ConfigError
-from ..outputs import atomic_file
+from ..messages import option
+from ..outputs import OwnFiles
 from . import layouts
-from .checkpoint import Checkpoint, read_checkpoint
+from .architecture import Architecture, window_of
+from .backbone_loading import backbone_arguments, check_whole
+from .checkpoint import Checkpoint, read_checkpoint, to_plain
 from .files import StateDict
-from .fitting import check_whole
-from .folders import HUB_FILES, SUFFIXES
-from .heads import heads_of
+from .layouts import TABLE, Layout
 from .parsing import ParsedWeights, parse
-from .plain import to_plain
-from .writing import WRITABLE, backbone_in, has_pyramid, transformers_config
+from .sources import HUB_FILES, SUFFIXES
 
 logger = logging.getLogger("swin_dense")
 
+WRITABLE = {
+    layout.name: layout
+    for layout in (
+        layouts.OFFICIAL,
+        layouts.OPENMMLAB,
+        layouts.TIMM,
+        layouts.TORCHVISION,
+        layouts.TRANSFORMERS,
+    )
+}
 _LIBRARY_OF_TASK = {"detection": "mmdet", "segmentation": "mmseg"}
 
 
@@ -38,29 +49,29 @@ def convert(source: str, out: Path, target: str) -> Path:
     checkpoint = read_checkpoint(source)
     if path.exists() and path.samefile(checkpoint.path):
         raise ConfigError(f"{path} is the source itself. Write the result to another file.")
-    if (out / "config.json").exists() and out.samefile(checkpoint.path.parent):
-        raise ConfigError(f"{out} holds the source's config.json. Write to another folder.")
+    own_files = OwnFiles(path.parent, "convert")
+    own_files.require_free([path.name, "config.json"] if is_folder else [path.name])
     parsed = parse(checkpoint.state_dict, source)
     check_whole(parsed, source)
 
     layout = WRITABLE.get(target, layouts.OPENMMLAB)
     _check_expressible(parsed, layout, source)
-    state = backbone_in(layout, parsed)
+    state = _backbone_in(layout, parsed)
     meta: dict[str, Any] = {}
     if target in WRITABLE:
-        _warn_of_losses(checkpoint, parsed, layout)
+        _warn_of_losses(parsed, layout)
     else:
         state |= _heads_for(target, checkpoint, parsed)
         meta = _meta_of(checkpoint)
-    _save(path, state, layout, meta)
+    with own_files.writing(path.name) as partial, partial.open("wb") as file:
+        _save(file, path.suffix, state, layout, meta)
     if is_folder:
-        config = transformers_config(parsed, checkpoint.classes)
-        with atomic_file(out / "config.json") as file:
-            file.write(json.dumps(config, indent=2).encode())
+        with own_files.writing("config.json") as partial:
+            partial.write_text(json.dumps(_transformers_config(checkpoint, parsed), indent=2))
     return path
 
 
-def _check_expressible(parsed: ParsedWeights, layout: layouts.Layout, source: str) -> None:
+def _check_expressible(parsed: ParsedWeights, layout: Layout, source: str) -> None:
     if "absolute_pos_embed" in parsed.backbone and layout in (layouts.TIMM, layouts.TORCHVISION):
         raise CheckpointError(
             f"{source} has an absolute position embedding, and {layout.name}'s Swin has none. "
@@ -74,26 +85,30 @@ def _check_expressible(parsed: ParsedWeights, layout: layouts.Layout, source: st
         )
 
 
-def _warn_of_losses(checkpoint: Checkpoint, parsed: ParsedWeights, layout: layouts.Layout) -> None:
-    if library := _LIBRARY_OF_TASK.get(checkpoint.task or ""):
-        logger.warning("Only the backbone is written. --to %s keeps the heads too.", library)
-    if has_pyramid(parsed) and layout in (layouts.TIMM, layouts.TORCHVISION):
+def _warn_of_losses(parsed: ParsedWeights, layout: Layout) -> None:
+    if parsed.others:
+        logger.warning(
+            "Only the backbone is written, without %s. %s or mmseg keeps a model's heads.",
+            ", ".join(dict.fromkeys(key.partition(".")[0] for key in parsed.others)),
+            option("to", "mmdet"),
+        )
+    if _has_pyramid(parsed) and layout in (layouts.TIMM, layouts.TORCHVISION):
         logger.warning(
             "%s's Swin has no output norms but the last, so they are left out.", layout.name
         )
 
 
 def _heads_for(library: str, checkpoint: Checkpoint, parsed: ParsedWeights) -> StateDict:
-    suited = _LIBRARY_OF_TASK.get(checkpoint.task or "")
-    if suited is None:
+    if not parsed.others:
         logger.warning("%s has no dense heads, so only the backbone is written.", checkpoint.path)
         return {}
-    if suited != library:
+    # Another program's file does not say what it is for, so the user's choice stands.
+    if (suited := _LIBRARY_OF_TASK.get(checkpoint.task or "", library)) != library:
         raise CheckpointError(
             f"{checkpoint.path} is a {checkpoint.task} model, which {library} cannot run. "
-            f"Use --to {suited}, or --to openmmlab for the backbone alone."
+            f"Use {option('to', suited)}, or openmmlab for the backbone alone."
         )
-    return heads_of(parsed)
+    return parsed.heads
 
 
 def _meta_of(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -107,17 +122,112 @@ def _meta_of(checkpoint: Checkpoint) -> dict[str, Any]:
     return {"dataset_meta": {"classes": tuple(checkpoint.classes), "palette": palette}}
 
 
-def _save(path: Path, state: StateDict, layout: layouts.Layout, meta: dict[str, Any]) -> None:
+def _save(file: IO[bytes], suffix: str, state: StateDict, layout: Layout, meta: dict) -> None:
     # Slices of one tensor would drag all of it into the file, and safetensors refuses them.
     state = {key: v.clone(memory_format=torch.contiguous_format) for key, v in state.items()}
-    with atomic_file(path) as file:
-        if path.suffix == ".safetensors":
-            import safetensors.torch
+    if suffix == ".safetensors":
+        import safetensors.torch
 
-            file.write(safetensors.torch.save(state, metadata={"format": "pt"}))
-        elif layout is layouts.OPENMMLAB:
-            torch.save({"state_dict": state, "meta": meta}, file)
-        elif layout is layouts.OFFICIAL:
-            torch.save({"model": state}, file)
-        else:
-            torch.save(state, file)
+        file.write(safetensors.torch.save(state, metadata={"format": "pt"}))
+    elif layout is layouts.OPENMMLAB:
+        torch.save({"state_dict": state, "meta": meta}, file)
+    else:
+        torch.save({"model": state} if layout is layouts.OFFICIAL else state, file)
+
+
+def _backbone_in(layout: Layout, parsed: ParsedWeights) -> StateDict:
+    """The backbone, with its norms and its linear classifier where the layout has room for them."""
+    state = _renamed(layout, parsed)
+    if layout is layouts.OPENMMLAB:
+        # mmdet's init_weights reads only keys with this prefix.
+        return {f"backbone.{key}": value for key, value in (state | _output_norms(parsed)).items()}
+    classifier = _layer(layout.classifier, parsed.classifier)
+    last_norm = _layer(layout.classifier_norm, _last_norm(parsed))
+    pyramid = _output_norms(parsed) if _has_pyramid(parsed) else {}
+    if layout is layouts.TRANSFORMERS:
+        state = {f"swin.{key}": value for key, value in (state | last_norm).items()}
+        for key, value in pyramid.items():
+            stage, kind = key.removeprefix("norm").split(".")
+            state[f"hidden_states_norms.stage{int(stage) + 1}.{kind}"] = value
+        return state | classifier
+    if layout is layouts.OFFICIAL and pyramid:
+        return state | pyramid
+    return state | last_norm | classifier
+
+
+def _has_pyramid(parsed: ParsedWeights) -> bool:
+    """Whether the backbone has output norms of its own, as one trained for a dense task does."""
+    return not parsed.classifier and any(key.startswith("norm") for key in parsed.backbone)
+
+
+def _output_norms(parsed: ParsedWeights) -> StateDict:
+    """The pyramid's norms. A classifier has none, and gets them as every recipe starts them."""
+    norms = {key: value for key, value in parsed.backbone.items() if key.startswith("norm")}
+    if _has_pyramid(parsed):
+        return norms
+    fresh = (_layer(f"norm{stage}", _fresh_norm(parsed, stage)) for stage in range(parsed.stages))
+    return {key: value for norm in fresh for key, value in norm.items()} | norms
+
+
+def _transformers_config(checkpoint: Checkpoint, parsed: ParsedWeights) -> dict[str, Any]:
+    """The config.json that `from_pretrained` needs beside the weights."""
+    ours, norms, classes = backbone_arguments(checkpoint), _output_norms(parsed), checkpoint.classes
+    one_window = ours["window_size"] * ours["patch_size"] * 2 ** (parsed.stages - 1)
+    same = ("depths", "num_heads", "window_size", "patch_size", "mlp_ratio", "qkv_bias")
+    config: dict[str, Any] = dict(
+        {name: ours[name] for name in same},
+        model_type="swin",
+        embed_dim=ours["embed_dims"],
+        num_channels=ours["in_channels"],
+        use_absolute_embeddings="use_abs_pos_embed" in ours,
+        image_size=ours.get("pretrain_img_size", one_window),
+        out_features=[f"stage{i + 1}" for i in range(parsed.stages) if f"norm{i}.weight" in norms],
+    )
+    if parsed.classifier:
+        count = len(parsed.classifier["weight"])
+        names = (
+            classes if classes and len(classes) == count else [f"LABEL_{i}" for i in range(count)]
+        )
+        config.update(id2label=dict(enumerate(names)), label2id={n: i for i, n in enumerate(names)})
+    return config
+
+
+def _renamed(layout: Layout, parsed: ParsedWeights) -> StateDict:
+    state: StateDict = {}
+    for ours, theirs in layout.keys(list(Architecture.of(parsed.backbone).depths)).items():
+        if (tensor := parsed.backbone.get(ours)) is None:
+            continue
+        if layout.unfolds_patches and ".downsample." in ours:
+            tensor = layouts.to_unfold_order(tensor)
+        official_detector = layout is layouts.OFFICIAL and _has_pyramid(parsed)
+        if ours == "absolute_pos_embed" and tensor.ndim == 4 and not official_detector:
+            tensor = tensor.flatten(2).transpose(1, 2)  # (1, C, H, W) -> (1, H*W, C)
+        state.update(zip(theirs, tensor.chunk(len(theirs)), strict=True))
+        if ours.endswith(TABLE) and layout not in (layouts.TIMM, layouts.TRANSFORMERS):
+            index = _position_index(window_of(tensor))
+            key = theirs[0].replace(TABLE, "relative_position_index")
+            state[key] = index.flatten() if layout is layouts.TORCHVISION else index
+    return state
+
+
+def _position_index(window: int) -> Tensor:
+    """Each (query, key) pair's row in the bias table, a buffer that some libraries save."""
+    side = 2 * window - 1
+    cells = (torch.arange(window)[:, None] * side + torch.arange(window)).flatten()
+    return cells[:, None] - cells[None, :] + side * side // 2
+
+
+def _last_norm(parsed: ParsedWeights) -> StateDict:
+    last = parsed.stages - 1
+    if f"norm{last}.weight" in parsed.backbone:
+        return {kind: parsed.backbone[f"norm{last}.{kind}"] for kind in ("weight", "bias")}
+    return parsed.classifier_norm or _fresh_norm(parsed, last)
+
+
+def _fresh_norm(parsed: ParsedWeights, stage: int) -> StateDict:
+    like = parsed.backbone[f"stages.{stage}.blocks.0.norm1.weight"]
+    return {"weight": torch.ones_like(like), "bias": torch.zeros_like(like)}
+
+
+def _layer(name: str, tensors: StateDict) -> StateDict:
+    return {f"{name}.{kind}": value for kind, value in tensors.items()}

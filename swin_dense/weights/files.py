@@ -1,5 +1,6 @@
 """Reading one weights file, whatever its name, and saying what is wrong with a bad one."""
 
+import os
 import pickle
 import re
 import zipfile
@@ -10,16 +11,17 @@ from typing import IO, Any
 
 from torch import Tensor
 
-from ..errors import CheckpointError, WeightsError
+from ..errors import WeightsError
 from .unpickling import load_restricted
 
 StateDict = dict[str, Tensor]
 
 _WRAPPERS = ("state_dict", "model", "model_state_dict", "module")
 _DAMAGED = "is truncated or damaged ({}). Download or copy it again."
+_checked_archives: set[tuple[int, ...]] = set()  # a run opens its checkpoint more than once
 
 
-class DamagedFile(WeightsError, CheckpointError):
+class DamagedFile(WeightsError):
     """A file that is empty, cut short or altered. A resume falls back to an earlier one."""
 
 
@@ -51,7 +53,7 @@ def read_file(
             raise
         except Exception as error:  # a broken pickle can raise nearly anything
             at_end = not start.startswith(b"PK") and not file.read(1)
-            raise DamagedFile(f"{name} {_why_unreadable(error, at_end)}") from error
+            raise _unreadable(name, error, at_end) from error
 
 
 def tensors_in(content: Any, name: str) -> StateDict:
@@ -76,10 +78,14 @@ def _read_safetensors(path: Path, name: str) -> StateDict:
     try:
         return safetensors.torch.load_file(path)
     except safetensors.SafetensorError as error:
-        raise WeightsError(f"{name} {_DAMAGED.format(error)}") from error
+        raise DamagedFile(f"{name} {_DAMAGED.format(error)}") from error
 
 
 def _check_archive(file: IO[bytes], name: str) -> None:
+    status = os.fstat(file.fileno())
+    identity = status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns, status.st_mtime_ns
+    if identity in _checked_archives:
+        return
     with zipfile.ZipFile(file) as archive:
         members = {member.partition("/")[2] for member in archive.namelist()}
         if "constants.pkl" in members:  # torch.load would hand it to torch.jit.load
@@ -95,6 +101,7 @@ def _check_archive(file: IO[bytes], name: str) -> None:
                 with archive.open(member) as data:
                     while data.read(1 << 22):
                         pass
+    _checked_archives.add(identity)
 
 
 def _what_else(start: bytes) -> str:
@@ -107,18 +114,23 @@ def _what_else(start: bytes) -> str:
     return "is not a PyTorch or safetensors file, or its start is damaged."
 
 
-def _why_unreadable(error: Exception, at_end: bool) -> str:
-    if "magic number" in str(error):
-        return "is a pickle that was not saved by torch.save. Save its state dict with torch.save."
-    if isinstance(error, zipfile.BadZipFile):
-        return _DAMAGED.format("a checksum fails" if "CRC" in str(error) else "it has no index")
-    if at_end:  # a name that is cut off would pass for a forbidden one
-        return _DAMAGED.format("it ends early")
+def _unreadable(name: str, error: Exception, at_end: bool) -> WeightsError:
     refused = re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>|(Unsupported operand)", str(error))
-    if not isinstance(error, pickle.UnpicklingError) or not refused:
-        return _DAMAGED.format(str(error).partition("\n")[0][:80] or "it ends early")
-    return (
-        f"holds more than tensors and plain data ({refused[1] or refused[2] or 'a newer pickle'}), "
-        "and opening it could run code. If you trust it, load it yourself with "
-        "torch.load(..., weights_only=False) and save only its state dict."
-    )
+    if "magic number" in str(error):
+        return WeightsError(
+            f"{name} is a pickle that was not saved by torch.save. Save its state dict with that."
+        )
+    if isinstance(error, zipfile.BadZipFile):
+        cause = "a checksum fails" if "CRC" in str(error) else "it has no index"
+    elif at_end:  # a name that is cut off would pass for a forbidden one
+        cause = "it ends early"
+    elif isinstance(error, pickle.UnpicklingError) and refused:
+        return WeightsError(
+            f"{name} holds more than tensors and plain data "
+            f"({refused[1] or refused[2] or 'a newer pickle'}), and opening it could run code. "
+            "If you trust it, load it yourself with torch.load(..., weights_only=False) and save "
+            "only its state dict."
+        )
+    else:
+        cause = str(error).partition("\n")[0][:80] or "it ends early"
+    return DamagedFile(f"{name} {_DAMAGED.format(cause)}")

@@ -4,16 +4,18 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
-from ..errors import CheckpointError, WeightsError
+from ..errors import CheckpointError
+from ..messages import option
+from .backbone_loading import Fit, check_values, fit_backbone, is_swin_dense
 from .checkpoint import Checkpoint
+from .class_layers import class_dependent_layers, is_class_scores
 from .files import StateDict
-from .fitting import Fit, check_values, fit_backbone
-from .heads import class_dependent_layers, heads_of, is_class_scores
+from .load_report import LoadReport, summarise
 from .parsing import parse
-from .report import LoadReport, summarise
 
 logger = logging.getLogger("swin_dense")
 
@@ -40,11 +42,8 @@ def load_model_weights(
     the model first. On a `CheckpointError` the model is unchanged.
     """
     own, name = model.state_dict(), str(checkpoint.path)
-    try:
-        layout, fit = _in_our_names(checkpoint, own)
-        check_values({k: v for k, v in fit.tensors.items() if k in own}, name)
-    except WeightsError as error:
-        raise CheckpointError(str(error)) from error
+    layout, fit = _in_our_names(checkpoint, getattr(model, "backbone", None))
+    check_values({key: value for key, value in fit.tensors.items() if key in own}, name)
     tensors = {key: fit.tensors[key] for key in own if key in fit.tensors}
     missing = [key for key in own if key not in tensors and "num_batches_tracked" not in key]
     misfits = [key for key in tensors if tensors[key].shape != own[key].shape]
@@ -85,16 +84,15 @@ def load_model_weights(
     return report
 
 
-def _in_our_names(checkpoint: Checkpoint, own: StateDict) -> tuple[str, Fit]:
-    if f"{_BACKBONE}stages.0.blocks.0.attn.qkv.weight" not in own:  # not our backbone
+def _in_our_names(checkpoint: Checkpoint, backbone: Any) -> tuple[str, Fit]:
+    if not is_swin_dense(backbone):
         tensors = {key.removeprefix("module."): v for key, v in checkpoint.state_dict.items()}
         return "the model's own", Fit(tensors, {}, [])
     name = str(checkpoint.path)
     parsed = parse(checkpoint.state_dict, name)
-    backbone = {k.removeprefix(_BACKBONE): v for k, v in own.items() if k.startswith(_BACKBONE)}
-    fit = fit_backbone(parsed, backbone, name, classifies="head.fc.weight" in own)
+    fit = fit_backbone(parsed, backbone, name)
     return parsed.layout.name, Fit(
-        tensors={_BACKBONE + key: value for key, value in fit.tensors.items()} | heads_of(parsed),
+        tensors={_BACKBONE + key: value for key, value in fit.tensors.items()} | parsed.heads,
         adapted={_BACKBONE + key: change for key, change in fit.adapted.items()},
         unused=[_BACKBONE + key for key in fit.unused],
     )
@@ -114,7 +112,7 @@ def _check_complete(name: str, missing: list[str], own: StateDict, adapted: dict
     if missing and absent != "auxiliary_head":  # which only training runs
         raise CheckpointError(
             f"{name} is missing weights for {absent}, so the model would run with random ones. "
-            f"{_OTHER_CONFIG} To train the missing layers, pass the file to --load-from."
+            f"{_OTHER_CONFIG} To train the missing layers, use {option('load_from')}."
         )
     for key, change in adapted.items():
         raise CheckpointError(
@@ -127,7 +125,7 @@ def _check_classes(
     checkpoint: Checkpoint, classes: Sequence[str] | None, resized: list[str]
 ) -> None:
     theirs = checkpoint.classes
-    remedy = "Test it on its own classes, or fine-tune it on these with --load-from."
+    remedy = f"Test it on its own classes, or fine-tune it on these with {option('load_from')}."
     if resized:
         counts = f" ({len(theirs)}, not {len(classes)})" if theirs and classes else ""
         raise CheckpointError(

@@ -26,6 +26,9 @@ _V2_MARKS = re.compile(r"\.(attn|attention)\..*(cpb_mlp|meta_mlp|continuous_posi
 # Wrappers of the whole model: DistributedDataParallel, torch.compile and Lightning's habit.
 _WRAPPER_PREFIX = re.compile(r"(?:(?:module|_orig_mod|model)\.)*")
 
+# transformers' UPerNet -> mmseg's. mmdet, mmseg and the official forks already agree with us.
+_TRANSFORMERS_HEADS = ((".batch_norm.", ".bn."), ("_head.classifier.", "_head.conv_seg."))
+
 
 @dataclass(frozen=True)
 class ParsedWeights:
@@ -38,6 +41,16 @@ class ParsedWeights:
     classifier: StateDict  # "weight" and "bias" of its linear layer
     strays: StateDict  # inside a block, yet no part of Swin
     others: StateDict  # necks and heads, under their own names
+
+    @property
+    def heads(self) -> StateDict:
+        """Everything but the backbone, under the names that our models and OpenMMLab's use."""
+        heads = {f"head.fc.{kind}": value for kind, value in self.classifier.items()}
+        for key, value in self.others.items():
+            for theirs, ours in _TRANSFORMERS_HEADS if self.layout.name == "transformers" else ():
+                key = key.replace(theirs, ours)
+            heads[key] = value
+        return heads
 
 
 def parse(state: Mapping[str, Tensor], name: str) -> ParsedWeights:

@@ -1,22 +1,26 @@
-"""From a path, a hub id or a URL to a file on this machine."""
+"""From a path, a folder, a hub id or a URL to a file on this machine."""
 
 import contextlib
 import hashlib
 import http.client
 import logging
+import math
 import os
 import re
 import sys
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 import torch
 
-from ..errors import InstallationError, WeightsError
+from ..errors import WeightsError
 from .files import read_file
-from .folders import HUB_FILES, SUFFIXES, file_in
 
 logger = logging.getLogger("swin_dense")
 
+HUB_FILES = ("model.safetensors", "pytorch_model.bin")
+SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".safetensors", ".tar")
+
+_NUMBERED = re.compile(r"(iter|epoch)_(\d+)\.pth")
 _HUB_ID = re.compile(
     r"(?P<scheme>hf://|hf[-_]hub:|https://huggingface\.co/)?"
     r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?/?",
@@ -24,13 +28,17 @@ _HUB_ID = re.compile(
 )
 
 
-def fetch(source: str | os.PathLike[str]) -> Path:
+def find_checkpoint(source: str | os.PathLike[str]) -> Path:
     """The local file for a source, downloaded once if it is remote. What exists on disk wins."""
+    if not isinstance(source, (str, os.PathLike)):
+        raise WeightsError(
+            f"Weights are named by a path, a hub id or a URL, not a {type(source).__name__}."
+        )
     if not os.fspath(source):
         raise WeightsError("The name of the weights is empty. Give a path, a hub id or a URL.")
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises for an unknown user)
     if os.path.exists(path):  # noqa: PTH110 (Path's raises for a long URL)
-        return file_in(path) if path.is_dir() else path
+        return _file_in(path) if path.is_dir() else path
     if isinstance(source, str):
         hub_id = _HUB_ID.fullmatch(source)
         if hub_id and (hub_id["scheme"] or not _looks_local(path)):
@@ -48,18 +56,67 @@ def fetch(source: str | os.PathLike[str]) -> Path:
     )
 
 
+def list_checkpoints(folder: Path) -> list[Path]:
+    """A work folder's `iter_N.pth` and `epoch_N.pth`, latest first.
+
+    Neither `last_checkpoint` nor the files' times count: moving or copying a folder spoils both.
+    """
+    names = {path: _NUMBERED.fullmatch(path.name) for path in folder.glob("*.pth")}
+    numbers = {path: (name[1], int(name[2])) for path, name in names.items() if name}
+    mixed = len({unit for unit, _ in numbers.values()}) > 1
+
+    def progress(path: Path) -> tuple[float, float, bool]:
+        unit, number = numbers[path]
+        epochs, steps = _saved_place(path) if mixed else (0, number)
+        return epochs, steps, unit == "epoch"
+
+    return sorted(filter(Path.is_file, numbers), key=progress, reverse=True)
+
+
+def _file_in(folder: Path) -> Path:
+    for path in (*list_checkpoints(folder), *_last_recorded(folder)):
+        return path
+    files = sorted(path for path in folder.iterdir() if path.suffix in SUFFIXES and path.is_file())
+    for name in HUB_FILES:
+        if folder / name in files:
+            return folder / name
+    if len(files) == 1:
+        return files[0]
+    if files:
+        names = ", ".join(path.name for path in files)
+        raise WeightsError(f"{folder} holds several weights files ({names}). Name one of them.")
+    raise WeightsError(
+        f"{folder} holds no checkpoint (iter_N.pth, epoch_N.pth or model.safetensors). "
+        "Give a weights file, or the work folder of a run that has saved one."
+    )
+
+
+def _saved_place(path: Path) -> tuple[float, float]:
+    """Epochs and steps done."""
+    try:
+        meta = read_file(path)["meta"]
+        return int(meta.get("epoch", 0)), int(meta["iter"])
+    except (WeightsError, KeyError, TypeError, AttributeError):
+        return math.inf, 0  # first in line, so that the damage is reported and not passed over
+
+
+def _last_recorded(folder: Path) -> list[Path]:
+    """The file that `last_checkpoint` names, looked for in this folder wherever it was written."""
+    pointer = folder / "last_checkpoint"
+    if not pointer.is_file():
+        return []
+    recorded = pointer.read_text(encoding="utf-8-sig", errors="replace").strip("\0 \r\n")
+    path = folder / PureWindowsPath(recorded).name  # splits at either kind of slash
+    return [path] if path.is_file() else []
+
+
 def _looks_local(path: Path) -> bool:
     return path.suffix in SUFFIXES or path.parent.is_dir()
 
 
 def _fetch_from_hub(repository: str, revision: str | None) -> Path:
-    try:
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.utils import EntryNotFoundError
-    except ImportError as error:
-        raise InstallationError(
-            f"Downloading {repository} needs huggingface_hub: pip install huggingface_hub"
-        ) from error
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.utils import EntryNotFoundError
 
     failures: list[Exception] = []
     for filename in HUB_FILES:

@@ -1,5 +1,6 @@
 """`torch.load` restricted to tensors, plain data and what training loops save beside them."""
 
+import datetime
 import pickle
 from collections import OrderedDict
 from types import SimpleNamespace
@@ -17,6 +18,12 @@ _SETTINGS_CLASSES = (
     "yacs.config.CfgNode",  # the official classifier
     "mmcv.utils.config.ConfigDict",
     "mmengine.config.config.ConfigDict",
+    "easydict.EasyDict",
+    "types.SimpleNamespace",
+)
+_PLAIN_TYPES = (
+    *(bool, int, float, str, tuple, list, dict, frozenset),
+    *(datetime.date, datetime.datetime, datetime.timedelta),
 )
 _PLAIN_DTYPES = "?bhilqBHILQefdSU"  # numbers and text, never objects
 
@@ -43,6 +50,11 @@ def _allowed_globals(history_buffer: type) -> dict[str, Any]:
 
     allowed: dict[str, Any] = dict.fromkeys(_SETTINGS_CLASSES, OrderedDict)
     allowed["mmengine.logging.history_buffer.HistoryBuffer"] = history_buffer
+    allowed |= {f"{kind.__module__}.{kind.__name__}": kind for kind in _PLAIN_TYPES}
+    allowed["torch.torch_version.TorchVersion"] = str
+    allowed["collections.defaultdict"] = lambda *_: {}
+    allowed["collections.deque"] = lambda items=(), *_: list(items)
+    allowed["builtins.bytes"] = lambda: b""  # only empty ones are pickled by this name
     allowed["builtins.getattr"] = history_statistic
     for module in ("pathlib", "pathlib._local"):
         allowed[f"{module}.PosixPath"] = allowed[f"{module}.WindowsPath"] = _path_as_text
@@ -77,7 +89,8 @@ def _restricted_pickle_module(allowed: dict[str, Any]) -> Any:
     allowed = {
         **allowed,
         "_codecs.encode": _latin1_bytes,
-        "builtins.bytes": bytes,
+        "builtins.long": int,  # protocol 2 has Python 2's names
+        "builtins.unicode": str,
         "builtins.set": set,
         "collections.Counter": OrderedDict,
         "collections.OrderedDict": OrderedDict,

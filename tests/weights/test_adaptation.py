@@ -1,4 +1,4 @@
-"""Other windows, image sizes and bands."""
+"""Other windows, image sizes and channels."""
 
 import pytest
 import torch
@@ -24,15 +24,19 @@ def test_tables_are_resized_as_in_mmseg(trained, wanted, tmp_path):
     )
 
 
-@pytest.mark.parametrize("bands", [1, 2, 4, 13])
-def test_the_stem_answers_a_grey_image_as_before(bands):
-    trained, net, grey = randomise(ours()), ours(in_channels=bands), images(1, 40, 52, channels=1)
+@pytest.mark.parametrize("channels", [1, 2, 4, 13])
+def test_the_stem_answers_a_grey_image_as_before(channels):
+    trained, net, grey = (
+        randomise(ours()),
+        ours(in_channels=channels),
+        images(1, 40, 52, channels=1),
+    )
     report = load_weights(net, trained.state_dict())
-    assert report.adapted == {"patch_embed.proj.weight": f"spread from 3 to {bands} channels"}
-    assert_same(net(grey.expand(-1, bands, -1, -1)), trained(grey.expand(-1, 3, -1, -1)))
+    assert report.adapted == {"patch_embed.proj.weight": f"spread from 3 to {channels} channels"}
+    assert_same(net(grey.expand(-1, channels, -1, -1)), trained(grey.expand(-1, 3, -1, -1)))
 
 
-def test_the_first_bands_keep_their_colours():
+def test_the_first_channels_keep_their_colours():
     trained, net = randomise(ours()), ours(in_channels=4)
     load_weights(net, trained.state_dict())
     stem = net.patch_embed.proj.weight

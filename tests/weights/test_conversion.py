@@ -5,21 +5,14 @@ import safetensors.torch
 import torch
 
 from swin_dense import UserError, load_weights
-from swin_dense.weights.checkpoint import write_checkpoint
-from swin_dense.weights.conversion import convert
-from swin_dense.weights.writing import WRITABLE
+from swin_dense.weights import write_checkpoint
+from swin_dense.weights.conversion import WRITABLE, convert
 from tests.backbone.nets import assert_same, images, randomise
 from tests.weights import foreign, libraries
 from tests.weights.foreign import CASCADE, CLASSES, MASK_RCNN, UPERNET, predictions
 from tests.weights.libraries import ours
 
 ODD, SQUARE = images(1, 67, 93), images(1, 224, 224)
-
-
-@pytest.fixture(autouse=True)
-def _no_gradients():
-    with torch.no_grad():
-        yield
 
 
 @pytest.fixture
@@ -82,7 +75,7 @@ def test_a_backbone_for_openmmlab(build, options, converted):
     holder.load_state_dict(torch.load(path)["state_dict"], strict=True)
     assert_same(holder.backbone(x), source(x))
 
-    if not source.absolute_pos_embed is not None:  # with one, upstream's init_weights fails
+    if source.absolute_pos_embed is None:  # with one, upstream's init_weights fails
         theirs = build(seed=1, init_cfg=ConfigDict(checkpoint=str(path)), **options)
         theirs.init_weights()
         assert_same(theirs(x), source(x))
@@ -157,15 +150,29 @@ def test_refusals(options, target, name, cause, converted, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["source.pth"]
 
 
-def test_the_sources_own_config_is_kept(converted, tmp_path):
+def test_only_its_own_earlier_output_is_replaced(converted, tmp_path):
+    source = randomise(ours())
+    converted(ours(), "timm")
+    assert load_weights(ours(), converted(source, "official")).layout == "official"
+
+    record = dict(classes=CLASSES, task="detection", config={})
+    write_checkpoint(tmp_path / "out.pth", state_dict=source.state_dict(), **record)
     (tmp_path / "config.json").write_text("{}")
-    with pytest.raises(UserError, match=r"the source's config\.json"):
-        converted(ours(), "transformers", ".")
+    for target, name, kept in [
+        ("timm", "out.pth", "out.pth"),
+        ("transformers", ".", "config.json"),
+    ]:
+        before = (tmp_path / kept).read_bytes()
+        with pytest.raises(UserError, match=f"{kept} would be replaced"):
+            converted(source, target, name)
+        assert (tmp_path / kept).read_bytes() == before
 
 
-def test_a_model_for_the_wrong_library(converted):
-    with pytest.raises(UserError, match="Use --to mmseg"):
-        converted(foreign.our_model(UPERNET), "mmdet")
+def test_a_model_for_the_wrong_library(cli, tmp_path):
+    state, record = foreign.our_model(UPERNET).state_dict(), dict(task="segmentation", config={})
+    write_checkpoint(tmp_path / "a.pth", state_dict=state, classes=CLASSES, **record)
+    refused = cli("convert", tmp_path / "a.pth", tmp_path / "b.pth", "--to", "mmdet", ok=False)
+    assert "Use --to mmseg" in refused.stderr
 
 
 def test_a_backbone_with_a_gap(converted):

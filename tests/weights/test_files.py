@@ -1,6 +1,8 @@
 """Damaged files are named as such, and no file runs code."""
 
 import argparse
+import collections
+import datetime
 import os
 import pickle
 import zipfile
@@ -15,7 +17,7 @@ from mmengine.logging import HistoryBuffer
 
 from swin_dense.errors import WeightsError
 from swin_dense.weights import unpickling
-from swin_dense.weights.files import read_file
+from swin_dense.weights.files import DamagedFile, read_file
 
 STATE = {"weight": torch.arange(4096.0)}
 
@@ -46,7 +48,7 @@ def test_truncated(save, kept, tmp_path):
     path = tmp_path / "swin.pth"
     save(STATE, path)
     os.truncate(path, int(path.stat().st_size * kept))
-    with pytest.raises(WeightsError, match=r"swin\.pth is truncated or damaged"):
+    with pytest.raises(DamagedFile, match=r"swin\.pth is truncated or damaged"):
         read_file(path)
 
 
@@ -58,6 +60,13 @@ def test_a_changed_byte(tmp_path):
     path.write_bytes(content)
     with pytest.raises(WeightsError, match="a checksum fails"):
         read_file(path)
+
+
+def test_an_archive_is_checked_once(tmp_path, monkeypatch):
+    torch.save(STATE, tmp_path / "swin.pth")
+    read_file(tmp_path / "swin.pth")
+    monkeypatch.setattr(zipfile, "ZipFile", None)
+    assert read_file(tmp_path / "swin.pth").keys() == STATE.keys()
 
 
 @pytest.mark.parametrize(
@@ -112,6 +121,12 @@ def test_what_training_scripts_save_beside_their_weights(tmp_path):
         "best": np.float64(0.5),
         "palette": np.arange(6, dtype=np.uint8).reshape(2, 3),
         "names": np.array(["cat", "dog"]),
+        "nothing": np.zeros((0, 4)),
+        "torch": torch.__version__,
+        "counts": collections.defaultdict(int, cat=2),
+        "by_name": collections.defaultdict(list, cat=[1]),
+        "recent": collections.deque([1.0], maxlen=20),
+        "started": datetime.datetime(2024, 5, 1),
         "loss": HistoryBuffer([1.0, 3.0], [1, 1]),
     }
     torch.save(content, tmp_path / "swin.pth")
@@ -120,6 +135,8 @@ def test_what_training_scripts_save_beside_their_weights(tmp_path):
     assert (read["best"], read["loss"].mean(), read["args"].output) == (0.5, 2, "/runs/a")
     assert read["palette"].tolist() == [[0, 1, 2], [3, 4, 5]]
     assert read["names"].tolist() == ["cat", "dog"]
+    assert (read["nothing"].shape, read["recent"]) == ((0, 4), [1.0])
+    assert all(read[key] == content[key] for key in ("torch", "counts", "by_name", "started"))
     assert read_file(tmp_path / "swin.pth").keys() == content.keys()
 
     with pytest.raises(pickle.UnpicklingError):  # nothing stays allowed for the rest of the process

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from swin_dense.weights.checkpoint import read_checkpoint
-from swin_dense.weights.model_loading import load_model_weights
+from swin_dense.weights import load_model_weights, read_checkpoint
 from tests.backbone.nets import images
 from tests.weights import foreign
 from tests.weights.foreign import CASCADE, CLASSES, MASK_RCNN, UPERNET, predictions
@@ -25,8 +24,7 @@ def test_openmmlab_and_official(name, save, tmp_path):
     theirs, ours = foreign.their_model(name), foreign.our_model(name)
     checkpoint = read_checkpoint(save(theirs.state_dict(), tmp_path / "model.pth"))
     assert checkpoint.classes == CLASSES
-    assert checkpoint.task == ("segmentation" if name == UPERNET else "detection")
-    assert checkpoint.config is None
+    assert (checkpoint.task, checkpoint.config) == (None, None)
     assert "config" not in checkpoint.meta
 
     report = load_model_weights(ours, checkpoint, fine_tune=False, classes=CLASSES)
@@ -38,7 +36,7 @@ def test_transformers_upernet(tmp_path):
     theirs, ours = foreign.transformers_upernet(), foreign.our_model(UPERNET)
     theirs.save_pretrained(tmp_path)
     checkpoint = read_checkpoint(tmp_path)
-    assert (checkpoint.task, checkpoint.classes) == ("segmentation", CLASSES)
+    assert checkpoint.classes == CLASSES
 
     assert load_model_weights(ours, checkpoint, fine_tune=False).fresh == ()
     with torch.no_grad():

@@ -8,7 +8,7 @@ import pytest
 import torch
 from mmengine.config import Config
 
-from swin_dense.errors import CheckpointError
+from swin_dense.errors import CheckpointError, OutputError
 from swin_dense.weights.checkpoint import FORMAT_VERSION, read_checkpoint, write_checkpoint
 
 STATE = torch.nn.BatchNorm1d(2).state_dict()
@@ -44,6 +44,12 @@ def test_version_1_stays_readable(tmp_path):
     torch.save(VERSION_1, tmp_path / "a.pth")
     read = read_checkpoint(tmp_path / "a.pth")
     assert (read.classes, read.task, read.config) == (["a"], "detection", {"b": 1})
+    assert read.validation == {}
+
+
+def test_what_validation_found_is_kept(tmp_path):
+    found = dict(score_thr=np.float32(0.5), per_class={CLASSES[0]: dict(score_thr=0.25, recall=1)})
+    assert read_checkpoint(write(tmp_path / "a.pth", validation=found)).validation == found
 
 
 @pytest.mark.parametrize(
@@ -54,6 +60,8 @@ def test_version_1_stays_readable(tmp_path):
         ({"task": "pose"}, "no valid task"),
         ({"classes": "cat"}, "no valid classes"),
         ({"config": "import os"}, "no valid config"),
+        ({"validation": {"score_thr": "0.5"}}, "no valid validation"),
+        ({"validation": {"per_class": {"a": {"score_thr": 7}}}}, "no valid validation"),
     ],
 )
 def test_a_record_that_cannot_be_understood(change, cause, tmp_path):
@@ -74,7 +82,7 @@ def test_a_full_disk_keeps_the_earlier_file(tmp_path, monkeypatch):
 
     path = write(tmp_path / "a.pth")
     monkeypatch.setattr("os.fsync", fail)
-    with pytest.raises(CheckpointError, match=r"Cannot write .*a\.pth: No space left"):
+    with pytest.raises(OutputError, match=r"Cannot write .*a\.pth: No space left"):
         write(path, classes=["other"])
     assert list(tmp_path.iterdir()) == [path]
     assert read_checkpoint(path).classes == CLASSES

@@ -147,7 +147,7 @@ def test_a_whole_model_loses_its_heads_with_a_warning(caplog):
     state = {f"backbone.{key}": value for key, value in mmdet_swin().state_dict().items()}
     load_weights(ours(), state | {"roi_head.bbox_head.fc_cls.bias": torch.zeros(81)})
     assert "heads (roi_head) are dropped" in caplog.text
-    assert "--load-from" in caplog.text
+    assert "`load_from`" in caplog.text
 
 
 @pytest.mark.parametrize("layout", ["openmmlab", "official", "transformers"])

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from swin_dense.errors import CheckpointError
-from swin_dense.weights.checkpoint import Checkpoint
-from swin_dense.weights.model_loading import load_model_weights
+from swin_dense.weights import Checkpoint, load_model_weights
 from tests.weights.foreign import CLASSES, MASK_RCNN, UPERNET, our_model, randomise_all
 
 BOX, MASK = "roi_head.bbox_head", "roi_head.mask_head"

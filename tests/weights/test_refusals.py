@@ -1,9 +1,11 @@
 """Weights that do not fit are an error that names the cause, and the model stays as it was."""
 
+import inspect
+
 import pytest
 import torch
 
-from swin_dense import SwinDense, load_weights
+from swin_dense import SwinDense, UserError, load_weights
 from swin_dense.errors import WeightsError
 from tests.weights import libraries
 from tests.weights.libraries import mmdet_swin, ours
@@ -121,3 +123,15 @@ def test_what_is_not_a_swin():
     refused({"weights": ours().state_dict()}, r"Its keys are \['weights'\]")
     refused(ours(), r"pass its state_dict\(\)")
     refused(ours().state_dict(), "pass the backbone inside it", torch.nn.Sequential(ours()))
+
+
+@pytest.mark.parametrize("wrong", [5, 1.5, b"tiny", ["tiny"], object()])
+def test_arguments_of_a_wrong_type_are_the_users_error(wrong):
+    with pytest.raises(UserError):
+        load_weights(wrong, ours().state_dict())
+    with pytest.raises(UserError):
+        load_weights(ours(), wrong)
+    names = set(inspect.signature(SwinDense).parameters) - {"unknown"}
+    for name in names if type(wrong) in (list, object) else ("arch", "variant", "pretrained"):
+        with pytest.raises(UserError):
+            ours(**{name: wrong})

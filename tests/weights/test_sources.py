@@ -11,7 +11,7 @@ from huggingface_hub.utils import EntryNotFoundError
 
 from swin_dense import load_weights
 from swin_dense.errors import WeightsError
-from swin_dense.weights import fetch, imagenet_source
+from swin_dense.weights import find_checkpoint, imagenet_source
 from tests.backbone.nets import randomise
 from tests.weights.libraries import ours
 
@@ -65,18 +65,18 @@ def test_urls_with_one_file_name_stay_apart(site):
     for run in ("a", "b"):
         (folder / run).mkdir()
         torch.save(run, folder / run / "best.pth")
-        assert torch.load(fetch(f"{address}/{run}/best.pth")) == run
+        assert torch.load(find_checkpoint(f"{address}/{run}/best.pth")) == run
 
 
 def test_a_failed_download_is_not_kept(site):
     folder, address = site
     with pytest.raises(WeightsError, match=r"Cannot download .*404"):
-        fetch(f"{address}/swin.pth")
+        find_checkpoint(f"{address}/swin.pth")
     (folder / "swin.pth").write_text("<html>Sign in</html>")
     with pytest.raises(WeightsError, match="is a web page"):
-        fetch(f"{address}/swin.pth")
+        find_checkpoint(f"{address}/swin.pth")
     torch.save("whole", folder / "swin.pth")
-    assert torch.load(fetch(f"{address}/swin.pth")) == "whole"
+    assert torch.load(find_checkpoint(f"{address}/swin.pth")) == "whole"
 
 
 @pytest.mark.parametrize(
@@ -90,50 +90,50 @@ def test_a_failed_download_is_not_kept(site):
     ],
 )
 def test_hub_ids(source, revision, hub):
-    assert fetch(source).name == "pytorch_model.bin"
+    assert find_checkpoint(source).name == "pytorch_model.bin"
     assert set(hub) == {("lab/swin", revision)}
 
 
 def test_an_unknown_hub_id(hub):
     with pytest.raises(WeightsError, match=r"not a path on this machine.*Not Found\nCheck"):
-        fetch("lab/swim")
+        find_checkpoint("lab/swim")
 
 
 @pytest.mark.parametrize("source", ["swin.pth", "lab/swin.pth", "runs/first", "/lab/swin", "~x/y"])
 def test_a_mistyped_path_is_not_sent_to_the_hub(source, hub, tmp_path):
     (tmp_path / "runs").mkdir()
     with pytest.raises(WeightsError, match="does not exist"):
-        fetch(source)
+        find_checkpoint(source)
     assert not hub
 
 
 @pytest.mark.parametrize(("source", "cause"), [("", "empty"), ("s3://a/b.pth", "only http")])
 def test_other_sources(source, cause):
     with pytest.raises(WeightsError, match=cause):
-        fetch(source)
+        find_checkpoint(source)
 
 
 def test_a_work_folder_gives_its_latest_checkpoint(tmp_path):
     for name in ("iter_100.pth", "iter_20.pth", "best_mIoU_iter_200.pth"):
         (tmp_path / name).touch()
     (tmp_path / "last_checkpoint").write_text("/where/it/was/trained/iter_20.pth")
-    assert fetch(tmp_path).name == "iter_100.pth"
+    assert find_checkpoint(tmp_path).name == "iter_100.pth"
     for name, epoch, step in [("iter_20", 0, 20), ("iter_100", 1, 100), ("epoch_2", 2, 150)]:
         torch.save({"meta": {"epoch": epoch, "iter": step}}, tmp_path / f"{name}.pth")
-    assert fetch(tmp_path).name == "epoch_2.pth"
+    assert find_checkpoint(tmp_path).name == "epoch_2.pth"
 
 
 @pytest.mark.parametrize("pointer", ["/old/b.pth", "C:\\old\\b.pth\r\n", "\ufeffb.pth\n"])
 def test_last_checkpoint_chooses_among_other_names(pointer, tmp_path):
     with pytest.raises(WeightsError, match="holds no checkpoint"):
-        fetch(tmp_path)
+        find_checkpoint(tmp_path)
     (tmp_path / "a.pth").touch()
-    assert fetch(tmp_path).name == "a.pth"
+    assert find_checkpoint(tmp_path).name == "a.pth"
     (tmp_path / "b.pth").touch()
     with pytest.raises(WeightsError, match=r"several weights files \(a\.pth, b\.pth\)"):
-        fetch(tmp_path)
+        find_checkpoint(tmp_path)
     (tmp_path / "last_checkpoint").write_bytes(pointer.encode())
-    assert fetch(tmp_path).name == "b.pth"
+    assert find_checkpoint(tmp_path).name == "b.pth"
 
 
 def test_imagenet_weights_have_the_nearest_window():

@@ -7,7 +7,7 @@ from typing import Any
 from mmengine.logging import HistoryBuffer
 from mmengine.runner import checkpoint as upstream
 
-from ...weights import fetch
+from ...weights import find_checkpoint
 from ...weights.files import read_file
 from ...weights.unpickling import TORCH_RESTRICTS_LOADING
 from . import repair
@@ -46,4 +46,4 @@ def load_from_local(filename: str, map_location: Any = None) -> Any:
 
 
 def load_from_http(filename: str, map_location: Any = None) -> Any:
-    return load_from_local(str(fetch(filename)), map_location)
+    return load_from_local(str(find_checkpoint(filename)), map_location)

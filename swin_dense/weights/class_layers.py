@@ -1,31 +1,13 @@
-"""Other libraries' names for the heads, and which layers depend on the classes."""
+"""The layers of a head that have outputs for each class."""
 
 import re
 
 from torch import nn
 
-from .files import StateDict
-from .layouts import TRANSFORMERS
-from .parsing import ParsedWeights
-
-# transformers' UPerNet -> mmseg's. mmdet, mmseg and the official forks already agree with us.
-_TRANSFORMERS_HEADS = ((".batch_norm.", ".bn."), ("_head.classifier.", "_head.conv_seg."))
-
 _CLASS_SCORES = re.compile(
     r"(?!rpn_head\.)(.*\.)?(head\.fc|conv_seg|\w+_cls(\.\d+)?|cls_embed|cls_branches\.\d+|"
     r"label_embedding)"
 )
-
-
-def heads_of(parsed: ParsedWeights) -> StateDict:
-    """Everything but the backbone, under the names that our models and OpenMMLab's use."""
-    heads = {f"head.fc.{kind}": value for kind, value in parsed.classifier.items()}
-    for key, value in parsed.others.items():
-        if parsed.layout.name == TRANSFORMERS.name:
-            for theirs, ours in _TRANSFORMERS_HEADS:
-                key = key.replace(theirs, ours)
-        heads[key] = value
-    return heads
 
 
 def is_class_scores(layer: str) -> bool:

@@ -1,0 +1,279 @@
+"""Loading weights in any layout into a backbone. All of them are checked before any is loaded."""
+
+import logging
+import os
+import re
+from collections.abc import Collection, Mapping, MutableMapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..errors import WeightsError
+from ..messages import option
+from .adaptation import adapt, embedding_as_grid
+from .architecture import Architecture
+from .checkpoint import Checkpoint
+from .files import StateDict, read_file, tensors_in
+from .layouts import NATIVE
+from .load_report import LoadReport, summarise
+from .parsing import ParsedWeights, parse, parse_if_swin
+from .sources import find_checkpoint
+
+logger = logging.getLogger("swin_dense")
+
+_DENSE_HEADS = ("neck", "_head", "_heads")
+_OUTPUT_NORM = re.compile(r"norm\d+\.")
+# The argument that adds or removes a layer, by the end of its keys.
+_SWITCHES = {
+    "absolute_pos_embed": "use_abs_pos_embed",
+    "attn.qkv.bias": "qkv_bias",
+    "patch_embed.norm.bias": "patch_norm",
+}
+
+
+@dataclass(frozen=True)
+class Fit:
+    tensors: StateDict  # in the model's shapes
+    adapted: dict[str, str]
+    unused: list[str]
+
+
+def load_weights(net: nn.Module, source: str | os.PathLike[str] | Mapping[str, Any]) -> LoadReport:
+    """Load a Swin's weights into `net`, a `SwinDense`, and report what happened.
+
+    `source` is a file, a folder, a hub id, a URL or a state dict, in our own layout or that of the
+    official repositories, OpenMMLab, timm, torchvision or transformers. Bias tables, the position
+    embedding and the stem are adapted to `net`. Weights that do not fit raise `WeightsError` and
+    leave `net` as it was.
+    """
+    if not is_swin_dense(net):
+        raise WeightsError(
+            f"load_weights takes a SwinDense, not a {type(net).__name__}. "
+            "For a detector or a wrapped model, pass the backbone inside it."
+        )
+    if isinstance(source, Mapping):
+        name, content = "the state dict", source
+    elif isinstance(source, (str, os.PathLike)):
+        name = os.fspath(source)
+        content = read_file(find_checkpoint(source))
+    else:
+        raise WeightsError(
+            f"Weights come from a path, a hub id, a URL or a state dict, not a "
+            f"{type(source).__name__}. For a model, pass its state_dict()."
+        )
+    parsed = parse(tensors_in(content, name), name)
+    fit = fit_backbone(parsed, net, name)
+    net.load_state_dict(fit.tensors, strict=False)
+
+    classifier = [f"{parsed.layout.classifier}.{kind}" for kind in parsed.classifier]
+    report = LoadReport(
+        source=name,
+        layout=parsed.layout.name,
+        loaded=tuple(key for key in fit.tensors if key not in fit.adapted),
+        adapted=fit.adapted,
+        fresh=tuple(key for key in net.state_dict() if key not in fit.tensors),
+        unused=(*fit.unused, *classifier, *parsed.others),
+    )
+    logger.info("%s", report)
+    parts = dict.fromkeys(key.partition(".")[0] for key in parsed.others)
+    if heads := [part for part in parts if part.endswith(_DENSE_HEADS)]:
+        logger.warning(
+            "%s holds a whole model: only its backbone is loaded, and its heads (%s) are dropped. "
+            "To start from all of it, use %s (load_from in a config).",
+            name,
+            ", ".join(heads),
+            option("load_from"),
+        )
+    return report
+
+
+def remap_in_place(
+    state_dict: MutableMapping[str, Any], prefix: str, own_state: Mapping[str, Tensor]
+) -> None:
+    """Give the keys under `prefix` our names and order, for `_load_from_state_dict`.
+
+    `own_state` is the backbone's own state dict, without the prefix. Nothing is resized, and what
+    has no place in the backbone stays, so that torch reports misfits as it does for any module.
+    """
+    theirs = {
+        key.removeprefix(prefix): value
+        for key, value in state_dict.items()
+        if key.startswith(prefix) and isinstance(value, Tensor)
+    }
+    parsed = parse_if_swin(theirs, "the state dict")
+    if parsed is None:
+        return
+    ours = parsed.backbone | parsed.strays | parsed.others
+    if "absolute_pos_embed" in ours and "absolute_pos_embed" in own_state:
+        shape = own_state["absolute_pos_embed"].shape
+        ours["absolute_pos_embed"] = embedding_as_grid(ours["absolute_pos_embed"], shape)
+    ours |= {f"{parsed.layout.classifier}.{k}": v for k, v in parsed.classifier.items()}
+    if not any(key.startswith("norm") for key in parsed.backbone):
+        # Beside output norms it is dead weight, as in transformers' SwinBackbone.
+        norm = parsed.layout.classifier_norm
+        ours |= {f"{norm}.{kind}": value for kind, value in parsed.classifier_norm.items()}
+    for key in theirs:
+        del state_dict[prefix + key]
+    state_dict.update({prefix + key: value for key, value in ours.items()})
+
+
+def backbone_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The arguments of SwinDense that weights without a config imply."""
+    parsed = parse(checkpoint.state_dict, str(checkpoint.path))
+    check_whole(parsed, str(checkpoint.path))
+    tensors, size = parsed.backbone, Architecture.of(parsed.backbone)
+    _, in_channels, patch_size, _ = tensors["patch_embed.proj.weight"].shape
+    normed = [i for i in range(parsed.stages) if f"norm{i}.weight" in tensors]
+    arguments = dict(
+        embed_dims=size.width,
+        depths=size.depths,
+        num_heads=size.heads,
+        window_size=size.window,
+        out_indices=normed if len(normed) > 1 else None,
+        in_channels=in_channels,
+        patch_size=patch_size,
+        mlp_ratio=len(tensors["stages.0.blocks.0.mlp.fc1.weight"]) / size.width,
+        qkv_bias="stages.0.blocks.0.attn.qkv.bias" in tensors,
+        patch_norm="patch_embed.norm.weight" in tensors,
+    )
+    if (embedding := tensors.get("absolute_pos_embed")) is not None:
+        side = round(embedding.shape[1] ** 0.5)
+        grid = embedding.shape[2:] if embedding.ndim == 4 else (side, side)
+        arguments.update(use_abs_pos_embed=True, pretrain_img_size=[n * patch_size for n in grid])
+    return arguments
+
+
+def is_swin_dense(net: object) -> bool:
+    return isinstance(net, nn.Module) and "feeds_classifier" in vars(net)  # not a wrapper of one
+
+
+def fit_backbone(parsed: ParsedWeights, net: nn.Module, name: str) -> Fit:
+    """Only output norms and the position embedding may be absent; any other misfit is an error.
+
+    A classifier's last norm goes into a `net` that feeds one. The dense recipes leave it out.
+    """
+    own, theirs, unused = net.state_dict(), dict(parsed.backbone), []
+    last_norm = {f"norm{parsed.stages - 1}.{k}": v for k, v in parsed.classifier_norm.items()}
+    if net.feeds_classifier:
+        theirs = last_norm | theirs
+    else:
+        unused += [f"{parsed.layout.classifier_norm}.{kind}" for kind in parsed.classifier_norm]
+    model = Architecture.of(own)
+    _check_size(Architecture.of(theirs), model, name)
+    unused += [key for key in theirs if key not in own and _is_dispensable(key, len(model.depths))]
+    _check_nothing_missing(theirs, own, name)
+    _check_nothing_extra([key for key in theirs if key not in own and key not in unused], name)
+    _check_no_strays(parsed, name)
+
+    tensors, adapted = {}, {}
+    for key in filter(theirs.__contains__, own):
+        tensor, shape = theirs[key], own[key].shape
+        if not tensor.is_floating_point():
+            raise WeightsError(
+                f"{name} is quantised: {key} holds {tensor.dtype}. Use the model's float weights."
+            )
+        if key == "absolute_pos_embed":
+            tensor = embedding_as_grid(tensor, shape)
+        if tensor.shape != shape:
+            adaptation = adapt(key, tensor, shape)
+            if adaptation is None:
+                raise WeightsError(
+                    f"{name} does not fit the model: {key} is {tuple(tensor.shape)} there and "
+                    f"{tuple(shape)} here. Build the model with the settings it was trained with."
+                )
+            tensor, adapted[key] = adaptation
+        tensors[key] = tensor
+    check_values(tensors, name)
+    return Fit(tensors, adapted, unused)
+
+
+def check_whole(parsed: ParsedWeights, name: str) -> None:
+    """Refuse a backbone with gaps, where there is no model to compare it with."""
+    depths = [max(depth, 1) for depth in Architecture.of(parsed.backbone).depths]
+    optional: tuple[str, ...] = ("absolute_pos_embed", "attn.qkv.bias", "reduction.bias")
+    if "patch_embed.norm.weight" not in parsed.backbone:  # patch_norm=False
+        optional += (".norm.weight", ".norm.bias")
+    needed = [
+        key
+        for key in NATIVE.keys(depths)
+        if not key.endswith(optional) and not key.startswith(f"stages.{len(depths) - 1}.down")
+    ]
+    outputs = {key.partition(".")[0] for key in parsed.backbone if _OUTPUT_NORM.match(key)}
+    needed += [f"{norm}.{kind}" for norm in sorted(outputs) for kind in ("weight", "bias")]
+    _check_nothing_missing(parsed.backbone, needed, name)
+    _check_no_strays(parsed, name)
+
+
+def check_values(tensors: Mapping[str, Tensor], name: str) -> None:
+    for key, tensor in tensors.items():
+        if tensor.is_meta:
+            raise WeightsError(f"{name} holds no values for {key}: it is on the meta device.")
+        if tensor.is_floating_point() and not tensor.float().sum().isfinite():
+            raise WeightsError(
+                f"{name} holds NaN or infinite values in {key}, as a run that diverged leaves "
+                "them. Use an earlier checkpoint."
+            )
+
+
+def _check_size(theirs: Architecture, model: Architecture, name: str) -> None:
+    """Refuse another size by name. Absent blocks in an otherwise equal model are left to name."""
+    stages = len(model.depths)
+    shared = replace(theirs, depths=theirs.depths[:stages], heads=theirs.heads[:stages])
+    differs = (
+        theirs.width not in (0, model.width)
+        or any(a not in (0, b) for a, b in zip(shared.heads, model.heads, strict=False))
+        or any(a > b for a, b in zip(shared.depths, model.depths, strict=False))
+        or (theirs.size is not None and shared.depths != model.depths)
+    )
+    if differs:
+        raise WeightsError(
+            f"{name} holds weights of the wrong size: they are for {theirs}, and the model is "
+            f"{model}. Use weights of the model's size, or build it with {theirs.arguments}."
+        )
+
+
+def _is_dispensable(key: str, stages: int) -> bool:
+    """An output that the model does not give, or a stage after its last."""
+    if match := re.match(r"stages\.(\d+)\.(downsample)?", key):
+        return int(match[1]) + bool(match[2]) >= stages
+    return bool(_OUTPUT_NORM.match(key))
+
+
+def _check_nothing_missing(theirs: StateDict, own: Collection[str], name: str) -> None:
+    layers = {key.partition(".")[0] for key in theirs}
+    missing = [
+        key
+        for key in own
+        if key not in theirs
+        and key != "absolute_pos_embed"
+        and not (_OUTPUT_NORM.match(key) and key.partition(".")[0] not in layers)
+    ]
+    if missing:
+        raise WeightsError(
+            f"{name} is missing weights for {summarise(missing, among=own)}. "
+            f"The file is incomplete, or from another model.{_switch_hint(missing, False)}"
+        )
+
+
+def _check_nothing_extra(extra: list[str], name: str) -> None:
+    if extra:
+        raise WeightsError(
+            f"{name} was trained with layers that the model lacks: {', '.join(extra[:3])}"
+            f"{', ...' * (len(extra) > 3)}.{_switch_hint(extra, True)}"
+        )
+
+
+def _check_no_strays(parsed: ParsedWeights, name: str) -> None:
+    if parsed.strays:
+        raise WeightsError(
+            f"{name} holds a variant of Swin, with layers that the original lacks: "
+            f"{summarise(parsed.strays)}. Its other weights would be wrong without them."
+        )
+
+
+def _switch_hint(keys: list[str], value: bool) -> str:
+    for ending, argument in _SWITCHES.items():
+        if keys[0].replace(".weight", ".bias").endswith(ending):
+            return f" Was it trained with {argument}={value}?"
+    return ""

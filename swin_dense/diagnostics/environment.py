@@ -1,4 +1,4 @@
-"""`swin-dense info --env`: what is installed, what is in use, and how to mend what is not."""
+"""`swin-dense info --env`: what is installed, what is in use, and how to fix what is broken."""
 
 import platform
 from collections.abc import Iterator
@@ -86,12 +86,12 @@ def _import_problem(module: str) -> str | None:
     try:
         import_module(module)
     except Exception as error:  # a broken compiled package can raise anything
-        return f"`import {module}` fails: {error}\n  {remedy(module, error)}"
+        return f"`import {module}` fails: {error}\n  {_remedy(module, error)}"
     return None
 
 
-def remedy(module: str, error: Exception) -> str:
-    """The command that mends a failed import of `module`."""
+def _remedy(module: str, error: Exception) -> str:
+    """The command that fixes a failed import of `module`."""
     text = str(error)
     if "libGL" in text or "libglib" in text or "libgthread" in text:
         return "pip uninstall -y opencv-python && pip install --force-reinstall --no-deps " + (
@@ -121,6 +121,6 @@ def _describe_ops() -> list[str]:
     try:
         from ..openmmlab.compat.ops import ops_in_use
     except Exception as error:
-        return [f"OpenMMLab cannot be set up: {error}\n  {remedy('mmcv', error)}"]
+        return [f"OpenMMLab cannot be set up: {error}\n  {_remedy('mmcv', error)}"]
     _row("ops", ops_in_use())
     return []

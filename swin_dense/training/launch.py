@@ -1,60 +1,181 @@
-"""--nproc: the same command in several processes, started and watched by torchrun's agent."""
+"""`nproc`: one call, made in several processes on this machine, which end together.
 
-import logging
+torchrun's agent cannot do this. It must own the main thread and its signals, and when one rank
+fails it takes the survivors, which it kills after 30 seconds, for the cause.
+"""
+
+import contextlib
+import copyreg
+import math
 import os
+import pickle
 import signal
 import socket
+import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+import time
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
 
-import torch
-from torch.distributed.elastic.multiprocessing.api import SignalException
-from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+from ..errors import ConfigError, Stopped, TrainingError, UserError
+from ..messages import on_command_line, option, options_as_flags
+from ..outputs import atomic_file
+from .engine.signals import StopRequest, end_with_parent
 
-from ..errors import ConfigError, TrainingError
+Result = TypeVar("Result")
 
-_SECONDS_TO_SAVE = 120
+_SECONDS_TO_SAVE = 120  # after a signal
+_SECONDS_TO_FOLLOW = 5  # after a failure. NCCL's survivors never notice it, and are killed
+_POLL_SECONDS = 0.1
+
+
+class WorkerTraceback(Exception):
+    """The `__cause__` of a worker's error."""
+
+
+@dataclass
+class _Worker:
+    process: subprocess.Popen
+    rank: int
+    folder: Path  # where it leaves RANK.done or RANK.failed
+
+    def file(self, outcome: str) -> Path:
+        return self.folder / f"{self.rank}.{outcome}"
+
+    def failed(self) -> bool:
+        return self.file("failed").exists()
+
+    def died(self) -> bool:
+        return self.process.poll() is not None and not (self.failed() or self.file("done").exists())
+
+
+def call_in_processes(nproc: int, function: Callable[..., Result], *args: Any) -> Result:
+    """Return rank 0's result, or raise the failure that came first. The call must pickle."""
+    with tempfile.TemporaryDirectory(prefix="swin-dense-") as name, StopRequest() as stop:
+        folder, shared = Path(name), _environment(nproc)
+        (folder / "call").write_bytes(pickle.dumps((function, args, on_command_line())))
+        workers: list[_Worker] = []
+        try:
+            for rank in range(nproc):
+                process = subprocess.Popen(
+                    [sys.executable, "-m", __name__, name],
+                    env=dict(shared, RANK=str(rank), LOCAL_RANK=str(rank)),
+                    stdin=subprocess.DEVNULL,
+                    start_new_session=True,  # Ctrl-C reaches them once, through this process
+                )
+                workers.append(_Worker(process, rank, folder))
+            _wait(workers, stop)
+            _raise_first_failure(workers, stop.signal)
+            return pickle.loads(workers[0].file("done").read_bytes())
+        finally:
+            for worker in workers:
+                worker.process.kill()
+                worker.process.wait()
 
 
 def launch(nproc: int, argv: Sequence[str]) -> int:
     """Run `swin-dense ARGV` in `nproc` processes on this machine, and return the exit status."""
-    gpus = torch.cuda.device_count()
-    if 0 < gpus < nproc:
-        raise ConfigError(f"--nproc {nproc} needs a GPU for each process, and there are {gpus}.")
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // nproc)))
-    logging.disable(logging.ERROR)  # the agent would repeat what each process says itself
-    config = LaunchConfig(
-        min_nodes=1,
-        max_nodes=1,
-        nproc_per_node=nproc,
-        run_id="swin-dense",
-        rdzv_backend="static",
-        rdzv_endpoint=f"127.0.0.1:{_free_port()}",
-        rdzv_configs={"rank": 0},
-        max_restarts=0,
-        monitor_interval=0.2,
-    )
-    if hasattr(config, "shutdown_timeout"):  # older agents always allow 30 seconds
-        config.shutdown_timeout = _SECONDS_TO_SAVE
-    arguments = [argument.replace("$", "$$") for argument in argv]  # the agent expands $names
     try:
-        elastic_launch(config, sys.executable)("-m", "swin_dense", *arguments)
-    except SignalException as stop:
-        return 128 + stop.sigval
-    except ChildFailedError as error:
-        rank, failure = min(error.failures.items(), key=lambda item: item[1].exitcode)
-        if failure.exitcode > 0:
-            return failure.exitcode
-        name = signal.Signals(-failure.exitcode).name
-        hint = " If memory ran out, lower --batch-size or --nproc." if name == "SIGKILL" else ""
-        raise TrainingError(
-            f"Process {rank} was ended by {name}.{hint} --resume goes on from the last checkpoint."
-        ) from None
+        return call_in_processes(nproc, _run_command, argv)
+    except SystemExit as exit:
+        return int(exit.code or 0)
+
+
+def _run_command(argv: Sequence[str]) -> int:
+    from importlib import import_module
+
+    if status := import_module("swin_dense.cli").main(argv):
+        raise SystemExit(status)
     return 0
 
 
-def _free_port() -> int:
+def _environment(nproc: int) -> dict[str, str]:
+    import torch
+
+    gpus = torch.cuda.device_count()
+    if 0 < gpus < nproc:
+        raise ConfigError(
+            f"{option('nproc', nproc)} needs a GPU for each process, and there are {gpus}."
+        )
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+        address, port = probe.getsockname()
+    return dict(
+        {"OMP_NUM_THREADS": str(max(1, torch.get_num_threads() // nproc)), **os.environ},
+        WORLD_SIZE=str(nproc),
+        LOCAL_WORLD_SIZE=str(nproc),
+        MASTER_ADDR=address,
+        MASTER_PORT=str(port),
+        PYTHONPATH=os.pathsep.join(map(str, sys.path)),
+    )
+
+
+def _wait(workers: list[_Worker], stop: StopRequest) -> None:
+    deadline, forwarded = math.inf, False
+    while any(w.process.poll() is None for w in workers) and time.monotonic() < deadline:
+        if stop.signal and not forwarded:
+            for worker in workers:
+                worker.process.send_signal(stop.signal)
+            deadline, forwarded = min(deadline, time.monotonic() + _SECONDS_TO_SAVE), True
+        if any(worker.failed() or worker.died() for worker in workers):
+            deadline = min(deadline, time.monotonic() + _SECONDS_TO_FOLLOW)
+        time.sleep(_POLL_SECONDS)
+
+
+def _raise_first_failure(workers: list[_Worker], stop_signal: int) -> None:
+    """A rank that died unheard comes first: the others only report that they have lost it."""
+    dead = next(filter(_Worker.died, workers), None)
+    reports = [pickle.loads(w.file("failed").read_bytes()) for w in workers if w.failed()]
+    if reports and not dead:
+        _, rank, pickled, text, trace = min(reports)
+        error: BaseException = RuntimeError(text)
+        with contextlib.suppress(Exception):  # its class may not be importable here
+            error = pickle.loads(pickled)
+        raise error from WorkerTraceback(f"in rank {rank}\n{trace}")
+    if stop_signal and (dead or not workers[0].file("done").exists()):
+        raise KeyboardInterrupt if stop_signal == signal.SIGINT else Stopped(stop_signal)
+    if dead:
+        status = dead.process.returncode
+        cause = f"exited with status {status}."
+        if status < 0:
+            cause = f"was ended by {signal.Signals(-status).name}."
+        if cause.endswith("SIGKILL."):
+            cause += f" If memory ran out, lower {option('batch_size')} or {option('nproc')}."
+        raise TrainingError(
+            f"Rank {dead.rank} {cause} {option('resume', True)} resumes from the last checkpoint."
+        )
+
+
+def _work(folder: Path) -> None:
+    rank = int(os.environ["RANK"])
+    end_with_parent()
+    outcome, content = "done", None
+    try:
+        function, args, as_flags = pickle.loads((folder / "call").read_bytes())
+        with options_as_flags() if as_flags else contextlib.nullcontext():
+            result = function(*args)
+        content = None if rank else result
+    except BaseException as error:
+        # A `UserError` without a message is one that rank 0 reports.
+        if not (rank and isinstance(error, UserError) and not str(error)):
+            text = f"{type(error).__name__}: {error}"
+            content = time.monotonic(), rank, _pickled(error), text, traceback.format_exc()
+            outcome = "failed"
+    with atomic_file(folder / f"{rank}.{outcome}") as file:
+        pickle.dump(content, file)
+
+
+def _pickled(error: BaseException) -> bytes:
+    copyreg.pickle(Stopped, lambda stop: (Stopped, (stop.signal, str(stop))))
+    try:
+        return pickle.dumps(error)
+    except Exception:
+        return b""
+
+
+if __name__ == "__main__":
+    _work(Path(sys.argv[1]))

@@ -1,10 +1,10 @@
 """Joining the other processes of a job, and work that only one of them does."""
 
+import atexit
 import contextlib
 import os
+import signal
 import subprocess
-import threading
-import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -14,6 +14,8 @@ from mmengine.dist import broadcast_object_list, is_main_process
 from torch import distributed
 
 from ..errors import ConfigError, UserError
+from ..messages import option
+from .engine.signals import end_with_parent, handling
 
 Result = TypeVar("Result")
 
@@ -24,52 +26,67 @@ _VARIABLES = {
     "mpi": ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
 }
 _STARTERS = {"pytorch": "torchrun", "slurm": "srun", "mpi": "mpirun"}
-_PATIENCE = timedelta(hours=1)  # the others wait while the first checks the data or scores
+_TIMEOUT = timedelta(hours=1)  # the others wait while rank 0 checks the data or scores
 
 
 @contextlib.contextmanager
 def joined(launcher: str) -> Iterator[None]:
-    """NCCL between GPUs, gloo between CPUs."""
+    """NCCL between GPUs, gloo between CPUs.
+
+    The group lasts until the process ends: a second one would read the first's addresses from
+    torchrun's store.
+    """
     if launcher == "none":
         yield
         return
     _export_place(launcher)
-    if "TORCHELASTIC_RUN_ID" in os.environ:
-        threading.Thread(target=_end_with_launcher, args=(os.getppid(),), daemon=True).start()
     if torch.cuda.is_available():
         # Slurm may show each task only its own GPU.
         device = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
         os.environ["LOCAL_RANK"] = str(device)
         torch.cuda.set_device(device)
-    distributed.init_process_group(
-        "nccl" if torch.cuda.is_available() else "gloo", timeout=_PATIENCE
-    )
+    if not distributed.is_initialized():
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            end_with_parent()
+        backend = "nccl" if torch.cuda.is_available() else "gloo"
+        distributed.init_process_group(backend, timeout=_TIMEOUT)
+    atexit.unregister(_leave)  # after a failure, it would wait for the other ranks
     yield
-    distributed.barrier()  # the first process may still be writing the report
-    distributed.destroy_process_group()
+    distributed.barrier()  # rank 0 may still be writing the report
+    atexit.register(_leave)
 
 
-def on_first_process(work: Callable[[], Result]) -> Result:
-    """Every process gets the result. A user's error is shown by the first alone."""
+def _leave() -> None:
+    if distributed.is_initialized():
+        distributed.destroy_process_group()
+
+
+def on_rank_zero(work: Callable[[], Result]) -> Result:
+    """Every rank gets the result. An error is shown by rank 0 alone."""
     outcome: list[Any] = [None, False]
     if is_main_process():
         try:
             outcome[0] = work()
-        except UserError:
+        except Exception:
             broadcast_object_list([None, True])
             raise
-    broadcast_object_list(outcome)
+    # Python's own handler would not run until the wait is over.
+    with handling({} if is_main_process() else {signal.SIGINT: signal.SIG_DFL}):
+        broadcast_object_list(outcome)
     result, failed = outcome
     if failed:
         raise UserError
     return result
 
 
+on_first_process = on_rank_zero
+
+
 def _export_place(launcher: str) -> None:
     if missing := [name for name in _VARIABLES[launcher] if name not in os.environ]:
         raise ConfigError(
-            f"--launcher {launcher} is for processes that {_STARTERS[launcher]} starts, and "
-            f"{missing[0]} is not set. On one machine, --nproc N starts them."
+            f"{option('launcher', launcher)} is for processes that {_STARTERS[launcher]} starts, "
+            f"and {missing[0]} is not set. On one machine, {option('nproc')} starts them."
         )
     for ours, theirs in zip(_VARIABLES["pytorch"], _VARIABLES[launcher], strict=True):
         os.environ[ours] = os.environ[theirs]
@@ -82,10 +99,3 @@ def _export_place(launcher: str) -> None:
     os.environ.setdefault("MASTER_PORT", "29500")
     if "MASTER_ADDR" not in os.environ:
         raise ConfigError("Set MASTER_ADDR to the first node's name or address.")
-
-
-def _end_with_launcher(launcher: int) -> None:
-    """torchrun cannot stop its workers when it is itself killed outright."""
-    while os.getppid() == launcher:
-        time.sleep(0.5)
-    os._exit(1)

@@ -67,7 +67,7 @@ class StepBatches:
         self._accumulate = accumulate
         self._steps = math.ceil(len(loader) / accumulate)
         self._keys = _Keys(loader)
-        self._loader = DataLoader(
+        self.loader = DataLoader(
             _Seeded(loader.dataset, seed),
             batch_sampler=self._keys,
             generator=torch.Generator(),
@@ -82,6 +82,6 @@ class StepBatches:
 
     def from_step(self, step: int, epoch: int | None = None) -> Iterator[list[Any]]:
         self._keys.epoch, self._keys.start = epoch, step * self._accumulate
-        batches = iter(self._loader)
+        batches = iter(self.loader)
         while group := list(islice(batches, self._accumulate)):
             yield group

@@ -1,20 +1,21 @@
 """mmengine's two training loops, able to stop and to start again at any step."""
 
+import contextlib
 import logging
 from pathlib import Path
 from typing import Any
 
-from mmengine.dist import broadcast, is_main_process
+from mmengine.dist import is_main_process
 from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from ...errors import Stopped, TrainingError
-from ...weights.folders import list_checkpoints
+from ...messages import option
+from ...weights import list_checkpoints
 from .step import Stepper
 
 _log = logging.getLogger("swin_dense")
 
-_PATIENCE = 8  # steps in a row that are not finite
+_MAX_BAD_STEPS = 8  # in a row
 _IMAGES_NAMED = 8
 
 
@@ -25,7 +26,7 @@ class _Stepping:
     val_begin: int
     val_interval: int
     _iter: int
-    _max_iters: int
+    max_iters: int
     _bad_steps = 0
     _first_bad = ""
 
@@ -43,8 +44,8 @@ class _Stepping:
             except Stopped as stop:
                 saved = self.runner.save_progress()
                 message = (
-                    f"Stopped after step {self._iter} of {self._max_iters}, and saved {saved}. "
-                    "The same command with --resume goes on from there."
+                    f"Stopped after step {self._iter} of {self.max_iters}, and saved {saved}. "
+                    f"To continue, run it again with {option('resume', True)}."
                 )
                 raise Stopped(stop.signal, message if is_main_process() else "") from None
         self.runner.call_hook("after_train")
@@ -72,38 +73,35 @@ class _Stepping:
         if self._bad_steps == 1:
             self._first_bad = f"step {step}, on {', '.join(bad_images[:_IMAGES_NAMED])}"
             _log.warning(f"The loss or its gradient is non-finite at {self._first_bad}: skipped.")
-        at_end = must_decide or step == self._max_iters
-        if self._bad_steps == _PATIENCE or (at_end and (self.diverging or step == 1)):
+        at_end = must_decide or step == self.max_iters
+        if self._bad_steps == _MAX_BAD_STEPS or (at_end and (self.diverging or step == 1)):
             saved = list_checkpoints(Path(self.runner.work_dir))
             message = (
                 f"The loss has been non-finite (NaN or infinite) since {self._first_bad}.\n"
                 + (f"The last good checkpoint is {saved[0]}. " if saved else "")
-                + "Lower --lr, use --amp bf16 or no --amp, and look at those images' labels."
+                + f"Lower {option('lr')}, use {option('amp', 'bf16')} or no {option('amp')}, "
+                + "and look at those images' labels."
             )
             raise TrainingError(message if is_main_process() else "")
 
     def _validate_if_due(self, done: int, total: int) -> None:
         due = done >= max(1, self.val_begin) and (done % self.val_interval == 0 or done >= total)
         if due and self.runner.val_loop is not None and not self.diverging:
-            # Plain BN has statistics of its own on each process. Checkpoints hold the first's.
-            for module in self.runner.model.modules():
-                for buffer in module.buffers() if isinstance(module, _BatchNorm) else ():
-                    broadcast(buffer)
             self.runner.val_loop.run()
 
 
 class StepLoop(_Stepping, IterBasedTrainLoop):
     def _train(self) -> None:
         self.runner.call_hook("before_train_epoch")
-        steps = self.dataloader.from_step(self._iter)
-        while True:
-            # First, since a resumed run may have been killed while it validated.
-            self._decide_current_val_interval()
-            self._validate_if_due(self._iter, self._max_iters)
-            if self._iter >= self._max_iters or self.stop_training:
-                break
-            self.runner.model.train()
-            self._step(self._iter, next(steps))
+        with contextlib.closing(self.dataloader.from_step(self._iter)) as steps:
+            while True:
+                # First, since a resumed run may have been killed while it validated.
+                self._decide_current_val_interval()
+                self._validate_if_due(self._iter, self.max_iters)
+                if self._iter >= self.max_iters or self.stop_training:
+                    break
+                self.runner.model.train()
+                self._step(self._iter, next(steps))
         self.runner.call_hook("after_train_epoch")
 
 
@@ -113,8 +111,8 @@ class EpochLoop(_Stepping, EpochBasedTrainLoop):
             done = self._iter - self._epoch * len(self.dataloader)
             self._decide_current_val_interval()
             if done == 0:
-                self._validate_if_due(self._epoch, self._max_epochs)
-            if self._epoch >= self._max_epochs or self.stop_training:
+                self._validate_if_due(self._epoch, self.max_epochs)
+            if self._epoch >= self.max_epochs or self.stop_training:
                 break
             self.runner.call_hook("before_train_epoch")
             self.runner.model.train()

@@ -6,6 +6,7 @@ import torch
 from mmengine.device import get_device
 
 from ...errors import ConfigError
+from ...messages import option
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -24,7 +25,7 @@ class Precision:
         if hasattr(torch.amp, "GradScaler"):
             self.scaler = torch.amp.GradScaler(self._device, enabled=amp == "fp16")
         elif amp == "fp16" and self._device == "cpu":
-            raise ConfigError("--amp fp16 on a CPU needs torch 2.3 or later. Use --amp bf16.")
+            raise ConfigError(f"fp16 on a CPU needs torch 2.3. Use {option('amp', 'bf16')}.")
         else:
             self.scaler = torch.cuda.amp.GradScaler(enabled=amp == "fp16")
 

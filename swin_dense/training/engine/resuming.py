@@ -3,8 +3,7 @@
 import logging
 from typing import Any
 
-from ...weights.checkpoint import Checkpoint
-from ...weights.plain import to_plain
+from ...weights import Checkpoint, to_plain
 
 _log = logging.getLogger("swin_dense")
 
@@ -23,8 +22,7 @@ def training_state(runner: Any) -> dict[str, Any]:
 def restore_training_state(runner: Any, checkpoint: Checkpoint) -> None:
     state, loop, wrapper = checkpoint.extra, runner.train_loop, runner.optim_wrapper
     loop._epoch, loop._iter = _position(runner, checkpoint)
-    groups = [*wrapper.optimizer.param_groups, wrapper.base_param_settings or {}]
-    fresh = [{key: value for key, value in group.items() if key != "params"} for group in groups]
+    fresh = [{k: v for k, v in group.items() if k != "params"} for group in wrapper.param_groups]
     wrapper.load_state_dict(dict(state["optimizer"]))
     if state["loss_scaler"]:
         runner.precision.scaler.load_state_dict(state["loss_scaler"])
@@ -34,9 +32,8 @@ def restore_training_state(runner: Any, checkpoint: Checkpoint) -> None:
         for scheduler, saved in zip(schedulers, state["param_schedulers"], strict=True):
             scheduler.load_state_dict(saved)
         return
-    _log.warning("The schedule is not the checkpoint's. The run goes on along the new one.")
-    groups = [*wrapper.optimizer.param_groups, wrapper.base_param_settings or {}]
-    for group, settings in zip(groups, fresh, strict=True):
+    _log.warning("The schedule is not the checkpoint's. The run follows the new one.")
+    for group, settings in zip(wrapper.param_groups, fresh, strict=True):
         group.update(settings)
     for step in range(1, loop._iter + 1):
         ends_epoch = (

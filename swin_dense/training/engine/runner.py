@@ -3,15 +3,18 @@
 Beyond mmengine's keys, it reads `task`, `class_names`, `amp` and `accumulate` from the config.
 """
 
+import contextlib
 import logging
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from mmengine.device import get_device
-from mmengine.dist import all_reduce, barrier, master_only
-from mmengine.hooks import Hook
+from mmengine.dist import all_reduce, barrier, broadcast, master_only
+from mmengine.hooks import EarlyStoppingHook, EMAHook, Hook
 from mmengine.model import MMDistributedDataParallel, revert_sync_batchnorm
 from mmengine.runner import Runner
 from torch import nn
@@ -19,25 +22,41 @@ from torch.utils.data import DataLoader
 
 from ...config.walk import type_name
 from ...errors import ConfigError, DataError, Stopped
-from ...weights.checkpoint import read_checkpoint, write_checkpoint
-from ...weights.model_loading import load_model_weights
+from ...messages import option
+from ...weights import load_model_weights, read_checkpoint, write_checkpoint
 from .batches import StepBatches
 from .loops import EpochLoop, StepLoop
 from .precision import Precision
 from .resuming import restore_training_state, training_state
 from .saving import SafeCheckpointHook, save_latest
 from .signals import StopRequest, start_worker
+from .step import running_statistics
 
 _log = logging.getLogger("swin_dense")
 
 _LOOPS = {"EpochBasedTrainLoop": EpochLoop, "IterBasedTrainLoop": StepLoop}
+# A checkpoint's `state_dict` is the average already, and a test has no training to stop.
+_FOR_TRAINING = (EMAHook, EarlyStoppingHook)
+_ON_CTRL_C = "Stopping after this step. Ctrl-C again stops at once, without saving."
+
+
+class _ShareStatistics(Hook):
+    """Plain BN has statistics of its own on each rank. Checkpoints hold those of rank 0."""
+
+    priority = "LOWEST"  # after EMA has put its own in place
+
+    def before_val_epoch(self, runner: Any) -> None:
+        for buffer in running_statistics(runner.model):
+            broadcast(buffer)
 
 
 class _DuringValidation(Hook):
+    priority = "VERY_HIGH"
+
     def after_val_iter(self, runner: Any, *_: Any, **__: Any) -> None:
-        # Processes can only agree if each has the same number of batches.
+        # Ranks can only agree if each has the same number of batches.
         if getattr(runner.val_dataloader.sampler, "round_up", not runner.distributed):
-            signal = torch.tensor(runner.stop_request.signal, device=get_device())
+            signal = torch.tensor(runner.stop_request.signal)
             all_reduce(signal, "max")
             if signal:
                 raise Stopped(int(signal))
@@ -49,18 +68,20 @@ class _DuringValidation(Hook):
 class DenseRunner(Runner):
     metrics: dict | None = None  # of the latest validation
     lr_scale = 1.0
-    _load_from: str | None
-    _has_loaded: bool
 
     def __init__(self, model: Any, *args: Any, **kwargs: Any) -> None:
-        self.stop_request = StopRequest()
+        self.stop_request = StopRequest(_ON_CTRL_C)
+        self.trains = kwargs.get("train_cfg") is not None
+        self._loaders: list[DataLoader] = []
         if kwargs.get("load_from"):  # nothing is downloaded only to be overwritten
             backbone = model.get("module", model)["backbone"]
             backbone.pop("pretrained", None)
             backbone["init_cfg"] = None
         super().__init__(model, *args, **kwargs)
         self.precision = Precision(self.cfg.get("amp"))
-        self.register_hook(_DuringValidation(), "VERY_HIGH")
+        self.register_custom_hooks([_ShareStatistics(), _DuringValidation()])
+        if not self.trains:
+            self.hooks[:] = [hook for hook in self.hooks if not isinstance(hook, _FOR_TRAINING)]
 
     @property
     def bare_model(self) -> Any:
@@ -71,21 +92,30 @@ class DenseRunner(Runner):
     def counts_epochs(self) -> bool:
         return isinstance(self.train_loop, EpochLoop)
 
+    @property
+    def best_checkpoint(self) -> Path | None:
+        """On rank 0, after training."""
+        return self._checkpoint_hook.best_checkpoint if self._checkpoint_hook else None
+
+    @property
+    def _checkpoint_hook(self) -> SafeCheckpointHook | None:
+        return next((hook for hook in self.hooks if isinstance(hook, SafeCheckpointHook)), None)
+
     def wrap_model(self, model_wrapper_cfg: dict | None, model: nn.Module) -> nn.Module:
-        if get_device() != "cpu" and self._train_loop is not None:
+        if get_device() != "cpu" and self.trains:
             return super().wrap_model(model_wrapper_cfg, model)
         model = revert_sync_batchnorm(model.to(get_device()))  # SyncBN needs GPUs
-        if not self.distributed or self._train_loop is None:
+        if not self.distributed or not self.trains:
             return model
         unused = self.cfg.get("find_unused_parameters", False)
         return MMDistributedDataParallel(
             module=model, broadcast_buffers=False, find_unused_parameters=unused
         )
 
-    @staticmethod
-    def build_dataloader(dataloader: Any, *args: Any, **kwargs: Any) -> DataLoader:
+    def build_dataloader(self, dataloader: Any, *args: Any, **kwargs: Any) -> DataLoader:
         loader = Runner.build_dataloader(dataloader, *args, **kwargs)
         loader.worker_init_fn = partial(start_worker, loader.worker_init_fn)
+        self._loaders.append(loader)
         return loader
 
     def build_evaluator(self, evaluator: Any) -> Any:
@@ -102,10 +132,11 @@ class DenseRunner(Runner):
         kind = _LOOPS.get(type_name(loop), None if "type" in loop else StepLoop)
         if kind is None:
             raise ConfigError(f"{type_name(loop)} needs OpenMMLab's own tools/train.py.")
-        loader = self.build_dataloader(self._train_dataloader, seed=self.seed)
+        loader = self.build_dataloader(self.cfg.train_dataloader, seed=self.seed)
         if not len(loader):
-            raise DataError("The training set has no whole batch. Lower --batch-size.")
+            raise DataError(f"The training set has no whole batch. Lower {option('batch_size')}.")
         batches = StepBatches(loader, self.seed, self.cfg.get("accumulate") or 1)
+        self._loaders.append(batches.loader)
         return (EpochLoop if loop.get("by_epoch") else kind)(self, batches, **settings)
 
     def register_hook(self, hook: Any, priority: Any = None) -> None:
@@ -116,35 +147,50 @@ class DenseRunner(Runner):
     def scale_lr(self, optim_wrapper: Any, auto_scale_lr: dict | None = None) -> None:
         if auto_scale_lr and auto_scale_lr.get("enable"):
             base = auto_scale_lr["base_batch_size"] / (self.cfg.get("accumulate") or 1)
-            self.lr_scale = self.world_size * self._train_dataloader["batch_size"] / base
+            self.lr_scale = self.world_size * self.cfg.train_dataloader["batch_size"] / base
             super().scale_lr(optim_wrapper, {**auto_scale_lr, "base_batch_size": base})
+
+    def train(self) -> nn.Module:
+        with self._closing():
+            return super().train()
 
     def test(self) -> dict:
         self.model.test_step = self.precision.autocast()(self.model.test_step)
-        return super().test()
+        with self._closing():
+            return super().test()
+
+    @contextlib.contextmanager
+    def _closing(self) -> Iterator[None]:
+        """mmengine leaves workers running, and after an error also loggers open."""
+        try:
+            yield
+        except BaseException:
+            self.visualizer.close()
+            raise
+        finally:
+            for loader in self._loaders:
+                loader._iterator = None  # which owns the persistent workers
 
     def load_or_resume(self) -> None:
-        if self._has_loaded or not self._load_from:
+        if not self.cfg.get("load_from"):
             return
-        checkpoint = read_checkpoint(self._load_from)
-        if self._resume:
-            content = dict(checkpoint.extra, state_dict=checkpoint.state_dict, meta=checkpoint.meta)
-            self.call_hook("after_load_checkpoint", checkpoint=content)
-            self.bare_model.load_state_dict(content["state_dict"])
+        checkpoint = read_checkpoint(self.cfg.load_from)
+        content = dict(checkpoint.extra, state_dict=checkpoint.state_dict, meta=checkpoint.meta)
+        self.call_hook("after_load_checkpoint", checkpoint=content)
+        checkpoint = replace(checkpoint, state_dict=content["state_dict"])
+        if self.cfg.get("resume"):
+            self.bare_model.load_state_dict(checkpoint.state_dict)
             restore_training_state(self, checkpoint)
             _log.info(f"Resumed from {checkpoint.path}, after step {self.iter}")
         else:
-            trains = self._train_loop is not None
             load_model_weights(
-                self.bare_model, checkpoint, fine_tune=trains, classes=self.cfg.class_names
+                self.bare_model, checkpoint, fine_tune=self.trains, classes=self.cfg.class_names
             )
-        self._has_loaded = True
 
     def save_progress(self) -> Path:
-        """A checkpoint of this very step, on the disk before any process goes on."""
+        """A checkpoint of this very step, on the disk before any rank continues."""
         meta = dict(epoch=self.epoch, iter=self.iter)
-        hooks = [hook for hook in self.hooks if isinstance(hook, SafeCheckpointHook)]
-        keep = hooks[0].max_keep_ckpts if hooks else -1
+        keep = self._checkpoint_hook.max_keep_ckpts if self._checkpoint_hook else -1
         path = save_latest(self, f"iter_{self.iter}.pth", meta, keep)
         barrier()
         return path

@@ -1,6 +1,7 @@
 """When checkpoints are written and removed. A new file is whole before an old one goes."""
 
 import contextlib
+import math
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +9,9 @@ from mmengine.dist import is_main_process
 from mmengine.hooks import CheckpointHook
 
 from ...errors import CheckpointError, ConfigError
+from ...messages import option
 from ...outputs import atomic_file
-from ...weights.checkpoint import read_checkpoint
-from ...weights.folders import list_checkpoints
+from ...weights import list_checkpoints, read_checkpoint
 
 
 def save_latest(runner: Any, name: str, meta: dict[str, int], keep: int, **options: Any) -> Path:
@@ -32,15 +33,28 @@ class SafeCheckpointHook(CheckpointHook):
     def before_train(self, runner: Any) -> None:
         if self.out_dir or self.filename_tmpl not in ("epoch_{}.pth", "iter_{}.pth"):
             raise ConfigError(
-                "The checkpoint hook's `out_dir` and `filename_tmpl` would hide checkpoints from "
-                "--resume. Remove them, and choose the folder with --work-dir."
+                "The checkpoint hook's `out_dir` and `filename_tmpl` would hide checkpoints from a "
+                f"resumed run. Remove them, and choose the folder with {option('work_dir')}."
             )
         super().before_train(runner)
-        self._best: dict[str, tuple[float, Path]] = {}
+        self._best: dict[str, list[tuple[float, Path]]] = {}  # two, if killed between them
         for path in Path(runner.work_dir).glob("best_*.pth") if is_main_process() else ():
             with contextlib.suppress(CheckpointError, KeyError):
-                key, score = read_checkpoint(path).meta["best"]
-                self._best[key] = score, path
+                meta = read_checkpoint(path).meta
+                key, score = meta["best"]
+                names = (_best_name(key, f"{unit}_{meta[unit]}.pth") for unit in ("epoch", "iter"))
+                if path.name in names and math.isfinite(score):  # a renamed copy is the user's
+                    self._best.setdefault(key, []).append((score, path))
+
+    @property
+    def best_checkpoint(self) -> Path | None:
+        """By the first key of `save_best`, whatever an earlier run in the folder went by."""
+        best = self._best_by(self.key_indicators[0]) if self.save_best else None
+        return best[1] if best else None
+
+    def _best_by(self, key: str) -> tuple[float, Path] | None:
+        saved = self._best.get(key)
+        return (max if self.is_better_than[key](1, 0) else min)(saved) if saved else None
 
     def _save_checkpoint_with_step(self, runner: Any, step: int, meta: dict[str, int]) -> None:
         if not getattr(runner.train_loop, "diverging", False):
@@ -55,11 +69,20 @@ class SafeCheckpointHook(CheckpointHook):
             self._init_rule(self.rules, [next(iter(metrics))])
         step = self.filename_tmpl.format(runner.epoch if self.by_epoch else runner.iter)
         for key in self.key_indicators:
-            score, (best, old) = float(metrics[key]), self._best.get(key, (None, None))
-            if best is None or self.is_better_than[key](score, best):
-                path = Path(runner.work_dir, f"best_{key}_{step}".replace("/", "_"))
+            if key not in metrics:
+                raise ConfigError(
+                    f"The checkpoint hook's save_best={key!r} is none of the scores, which are "
+                    f"{', '.join(metrics)}."
+                )
+            score, best = float(metrics[key]), self._best_by(key)
+            if math.isfinite(score) and (not best or self.is_better_than[key](score, best[0])):
+                path = Path(runner.work_dir, _best_name(key, step))
                 meta = dict(epoch=runner.epoch, iter=runner.iter, best=(key, score))
                 runner.save_checkpoint(runner.work_dir, path.name, save_optimizer=False, meta=meta)
-                self._best[key] = score, path
-                if old and old != path:
+                for old in {old for _, old in self._best.get(key, ())} - {path}:
                     old.unlink(missing_ok=True)
+                self._best[key] = [(score, path)]
+
+
+def _best_name(key: str, step: str) -> str:
+    return f"best_{key}_{step}".replace("/", "_")

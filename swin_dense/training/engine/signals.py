@@ -5,38 +5,51 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
 
 _log = logging.getLogger("swin_dense")
 
-_STOPPING = (signal.SIGTERM, signal.SIGINT)
 _ECHO_SECONDS = 2  # a launcher passes on the signal that the whole group has just had
 
 
-class StopRequest:
+@contextmanager
+def handling(handlers: Mapping[int, Any]) -> Iterator[None]:
+    """These signals' handlers, for a while. Only the main thread receives signals."""
+    if threading.current_thread() is not threading.main_thread():
+        handlers = {}
+    before = {number: signal.getsignal(number) for number in handlers}
+    try:
+        _install(handlers)
+        yield
+    finally:
+        _install(before)
+
+
+def _install(handlers: Mapping[int, Any]) -> None:
+    for number, handler in handlers.items():
+        if handler is not None and handler is not signal.getsignal(number):  # None: set in C
+            signal.signal(number, handler)
+
+
+class StopRequest(ExitStack):
     """While entered, `signal` is the number of the stopping signal that has arrived, or 0."""
 
-    def __init__(self) -> None:
-        self.signal = 0
-        self._since = 0.0
-        self._previous: dict[int, Any] = {}
+    def __init__(self, on_ctrl_c: str = "") -> None:
+        super().__init__()
+        self.signal, self._since, self._on_ctrl_c = 0, 0.0, on_ctrl_c
 
     def __enter__(self) -> "StopRequest":
-        if threading.current_thread() is threading.main_thread():
-            self._previous = {number: signal.signal(number, self._note) for number in _STOPPING}
+        self.enter_context(handling({signal.SIGTERM: self._note, signal.SIGINT: self._note}))
         return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
 
     def _note(self, number: int, _frame: FrameType | None) -> None:
         if not self.signal:
             self.signal, self._since = number, time.monotonic()
-            if number == signal.SIGINT:
-                _log.info("Stopping after this step. Ctrl-C again stops at once, without saving.")
+            if number == signal.SIGINT and self._on_ctrl_c:
+                _log.info(self._on_ctrl_c)
         elif number == signal.SIGINT and time.monotonic() - self._since > _ECHO_SECONDS:
             raise KeyboardInterrupt
 
@@ -44,16 +57,25 @@ class StopRequest:
 def start_worker(upstream_init: Callable[[int], None] | None, worker_id: int) -> None:
     """Terminals and schedulers signal loader workers too. They must outlive the last step."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if hasattr(signal, "sigwaitinfo"):
+    if hasattr(signal, "sigtimedwait"):
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+        end_with_parent(_sigterm_from)
     if upstream_init:
         upstream_init(worker_id)
 
 
-def _end_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        received = signal.sigtimedwait({signal.SIGTERM}, 0.5)
-        if received and received.si_pid == parent:
-            break
-    os._exit(0)
+def _sigterm_from(parent: int) -> bool:
+    received = signal.sigtimedwait({signal.SIGTERM}, 0.5)
+    return received is not None and received.si_pid == parent
+
+
+def end_with_parent(told_by: Callable[[int], object] = lambda _: time.sleep(0.5)) -> None:
+    """A parent that is killed outright cannot stop its children. `told_by` waits a moment."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent and not told_by(parent):
+            pass
+        os._exit(0)
+
+    threading.Thread(target=watch, daemon=True).start()

@@ -10,15 +10,14 @@ import torch
 from mmengine.device import get_device
 from mmengine.dist import all_gather_object, all_reduce, get_rank, get_world_size
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from ...backbone import SwinDense
 from .precision import Precision
 from .seeding import STEP, reseed
 
 
-class _Reaching(torch.autograd.Function):
-    """The loss, depending on every parameter. DDP waits for each, even on an image of nothing."""
+class _TieToParameters(torch.autograd.Function):
+    """Ties the loss to every parameter, so DDP does not hang on a batch with no objects."""
 
     @staticmethod
     def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
@@ -30,14 +29,19 @@ class _Reaching(torch.autograd.Function):
         return (gradient, *[None] * ctx.count)
 
 
-def _always_visible(module: nn.Module) -> Iterator[Tensor]:
+def _outside_checkpointing(module: nn.Module) -> Iterator[Tensor]:
     """Upstream's `with_cp` hides parameters in a nested backward pass, where DDP counts them."""
     if isinstance(module, SwinDense):
         yield from module.parameters()
     elif not getattr(module, "with_cp", False):
         yield from module.parameters(recurse=False)
         for child in module.children():
-            yield from _always_visible(child)
+            yield from _outside_checkpointing(child)
+
+
+def running_statistics(model: nn.Module) -> list[Tensor]:
+    norms = (module for module in model.modules() if hasattr(module, "track_running_stats"))
+    return [buffer for norm in norms for buffer in norm.buffers(recurse=False)]
 
 
 @dataclass
@@ -57,7 +61,7 @@ class _Backward:
 
     def update_params(self, loss: Tensor) -> None:
         trainable = (parameter for parameter in self.parameters if parameter.requires_grad)
-        loss = _Reaching.apply(loss.float() * self.share, *trainable)
+        loss = _TieToParameters.apply(loss.float() * self.share, *trainable)
         self.precision.scaler.scale(loss).backward()
 
 
@@ -72,9 +76,8 @@ class Stepper:
     def __init__(self, runner: Any) -> None:
         self._runner = runner
         waits_for_all = runner.distributed and not runner.cfg.get("find_unused_parameters")
-        self._parameters = [*_always_visible(runner.model)] if waits_for_all else []
-        norms = (module for module in runner.model.modules() if isinstance(module, _BatchNorm))
-        self._statistics = [buffer for norm in norms for buffer in norm.buffers()]
+        self._parameters = [*_outside_checkpointing(runner.model)] if waits_for_all else []
+        self._statistics = running_statistics(runner.model)
 
     def __call__(self, batches: list[Any]) -> StepResult:
         runner, wrapper = self._runner, self._runner.optim_wrapper

@@ -45,6 +45,14 @@ class Fault(Hook):
             time.sleep(0.01)
 
 
+@HOOKS.register_module()
+class Step(Hook):
+    """Tells metrics which step is being validated."""
+
+    def before_val(self, runner):
+        runner.message_hub.update_info("step", runner.iter)
+
+
 @TRANSFORMS.register_module()
 class Announce:
     def __call__(self, results):

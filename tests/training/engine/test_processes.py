@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from filelock import FileLock
 
 from tests.training.engine.runs import (
     assert_identical,
@@ -123,6 +124,27 @@ def test_a_loss_that_stays_non_finite_stops_every_process(cli, command, tmp_path
     first, _ = run_processes(cli, 2, *train, *settings, ok=False)
     assert re.search(r"since step 3, on \S+train_00\d.png\.\n.*iter_2.pth", first.stderr)
     assert [path.name for path in tmp_path.glob("*.pth")] == ["iter_2.pth"]
+
+
+def test_ctrl_c_ends_the_ranks_that_wait_for_rank_zero(cli, command, tmp_path):
+    """Rank 0 is frozen while it waits for the work folder's lock."""
+    with FileLock(tmp_path / ".lock"):
+        first, second = start_processes(cli, 2, *command("segmentation", tmp_path))
+        status = Path(f"/proc/{second.pid}/status")
+
+        def takes_the_default_action():
+            caught = re.search(r"SigCgt:\s*(\w+)", status.read_text())[1]
+            return not int(caught, 16) & 1 << signal.SIGINT - 1
+
+        second.wait_until(lambda: joined(second) and takes_the_default_action())
+        first.send_signal(signal.SIGSTOP)
+        second.send_signal(signal.SIGINT)
+        assert second.wait(ok=False).returncode == -signal.SIGINT
+        first.send_signal(signal.SIGKILL)
+
+
+def joined(process):
+    return psutil.Process(process.pid).net_connections("tcp")
 
 
 def test_when_one_process_fails_the_job_ends_with_its_error(command, tmp_path):

@@ -2,8 +2,6 @@
 
 import argparse
 import json
-import logging
-import tempfile
 from pathlib import Path
 
 from ..errors import DataError
@@ -30,26 +28,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..data.inspection import inspect_dataset
-    from ..data.problems import ERROR, Problem
-    from ..data.summary import as_record, as_text
+    from ..data import CheckResult, check
 
-    if args.show_dir:
-        from ..data.pictures import draw_labels, require_own_folder
-
-        require_own_folder(args.show_dir, args.data)
-    with tempfile.TemporaryDirectory() as scratch:
-        try:
-            dataset, problems = inspect_dataset(
-                args.data, Path(scratch), task=args.task, everything=True
-            )
-        except DataError as error:
-            if not args.json:
-                raise
-            print(json.dumps(as_record(None, [Problem(ERROR, str(error).rstrip("."), "", 1, [])])))
-            return 1
-        print(json.dumps(as_record(dataset, problems)) if args.json else as_text(dataset, problems))
-        if args.show_dir:
-            drawn = draw_labels(dataset, args.show_dir, args.show_limit)
-            logging.getLogger("swin_dense").info(f"Drew {drawn:,} pictures in {args.show_dir}")
-    return int(any(problem.severity == ERROR for problem in problems))
+    try:
+        result = check(
+            args.data, task=args.task, show_dir=args.show_dir, show_limit=args.show_limit
+        )
+    except DataError as error:
+        result = CheckResult.of_error(error)
+    if result.format is None and not args.json:
+        raise DataError(result.problems[0].message)
+    print(json.dumps(result.to_dict()) if args.json else result)
+    return int(not result.ok)

@@ -1,11 +1,21 @@
 """Users' datasets, read into one description, checked, and written out for training. No torch.
 
 `formats/` reads a folder into a `Dataset`, `inspection` checks and cleans it, `preparation`
-writes the files that training and evaluation load, and `summary` describes it to the user.
+writes the files that training and evaluation load, and `checking` describes it to the user.
 """
 
+from .checking import CheckResult, check
 from .label_maps import IGNORE, read_label_map
-from .preparation import prepare
-from .prepared import Prepared, PreparedSplit
+from .preparation import Prepared, PreparedSplit, prepare
+from .problems import Problem
 
-__all__ = ["IGNORE", "Prepared", "PreparedSplit", "prepare", "read_label_map"]
+__all__ = [
+    "IGNORE",
+    "CheckResult",
+    "Prepared",
+    "PreparedSplit",
+    "Problem",
+    "check",
+    "prepare",
+    "read_label_map",
+]

@@ -1,16 +1,25 @@
 """The one description of a dataset that every format is read into."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
-from swin_dense.images.probing import ImageFacts
-from swin_dense.images.rle import Rle
+from ..errors import DataError
+from ..images.probing import ImageFacts
+from ..images.rle import Rle
 
 DETECTION, SEGMENTATION, CLASSIFICATION = "detection", "segmentation", "classification"
 TRAIN, VAL, TEST = "train", "val", "test"
 IGNORED_LABEL = "__ignore__"
 
+# Limits, which docs/data.md states too. Label maps hold one byte a pixel, and 255 means "ignore".
+MAX_CLASSES = {DETECTION: 5_000, SEGMENTATION: 255, CLASSIFICATION: 30_000}
+MAX_IMAGE_PIXELS = 100_000_000
+MAX_DECODED_IMAGES = 5_000  # up to this many, each image is decoded in full before training
+
+Item = TypeVar("Item")
 Polygon = list[float]  # x0, y0, x1, y1...
 Outline = list[Polygon] | Rle
 
@@ -89,7 +98,7 @@ class Dataset:
     category_ids: dict[str, dict[str, int]] = field(default_factory=dict)  # split: name: id
     made_val: bool = False
     has_masks: bool = False
-    bands: int = 3
+    channels: int = 3
     pixel_type: str = "uint8"
 
     def splits(self) -> dict[str, list[Sample]]:
@@ -101,9 +110,22 @@ class Dataset:
         return {name: found[name] for name in order}
 
 
+def spread(items: Sequence[Item], limit: int) -> Sequence[Item]:
+    """At most `limit` items, evenly spaced."""
+    return items[:: -(-len(items) // limit) or 1]
+
+
 def count_classes(samples: list[Sample]) -> Counter[str]:
     return Counter(name for sample in samples for name in sample.class_names())
 
 
 def most_objects(samples: list[Sample]) -> int:
     return max((sum(not each.crowd for each in sample.instances) for sample in samples), default=0)
+
+
+def check_class_count(count: int, task: str, source: object) -> None:
+    if count > MAX_CLASSES[task]:
+        raise DataError(
+            f"{source} has {count:,} classes, past the limit of {MAX_CLASSES[task]:,} for {task}. "
+            "Merge or remove classes."
+        )

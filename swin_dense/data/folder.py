@@ -8,17 +8,15 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-from swin_dense.errors import DataError
-from swin_dense.images import IMAGE_SUFFIXES
-
+from ..errors import DataError
+from ..images import IMAGE_SUFFIXES
 from ..outputs import OUTPUT_MARKER
-from .limits import MAX_FILES
+from ..progress import tracked
 from .names import fold, is_only_a_split, split_named
 from .problems import ERROR, Kind, Problems
-from .progress import tracked
 from .text import read_json
 
-# Marks a folder that we wrote, so that it is never read as data if it lies inside the dataset.
+MAX_FILES = 3_000_000
 STUFF_FOLDER = "stuffthingmaps"
 _NOT_DATA = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "work_dirs"})
 _LABEL_SUFFIXES = (".json", ".yaml", ".yml")
@@ -98,7 +96,7 @@ class Folder:
         elif any(file.name.startswith("instances_") for file in files):
             files = [file for file in files if not file.name.startswith(_OTHER_TASKS)]
         contents = {}
-        for file in tracked(files, "Reading labels"):
+        for file in tracked(files, "Reading labels", len(files)):
             try:
                 contents[file] = content = read_json(file)
             except DataError as error:

@@ -3,17 +3,14 @@
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
-from swin_dense.errors import DataError
-
-from .checks import advice, duplicates, images, instances, masks, stuff
+from ..errors import DataError
+from .checks import advice, images, instances, masks
 from .checks.matching import match_classes
-from .description import DETECTION, SEGMENTATION, TRAIN, VAL, Dataset
+from .description import DETECTION, SEGMENTATION, TRAIN, VAL, Dataset, check_class_count
 from .folder import Folder
 from .formats import read_dataset
 from .label_maps import background_of
-from .limits import check_class_count
 from .problems import Problem
 from .splitting import ensure_val, mark_unlabelled_splits, require_training_splits, select_splits
 
@@ -32,8 +29,7 @@ def paused_collector() -> Iterator[None]:
 
 @paused_collector()
 def inspect_dataset(
-    root: Path,
-    scratch: Path,
+    folder: Folder,
     *,
     task: str | None = None,
     classes: Sequence[str] | None = None,
@@ -45,7 +41,6 @@ def inspect_dataset(
     With `everything`, the other splits are kept and checked too. Raises DataError only where
     there is no dataset to describe.
     """
-    folder = Folder(root, scratch)
     problems = folder.problems
     dataset = read_dataset(folder, task, labels_needed=splits is None)
     task = task or dataset.task
@@ -70,16 +65,16 @@ def inspect_dataset(
             _paint_instances(dataset)
         else:
             instances.check_crowds(dataset, problems)
-            stuff.attach_stuff_maps(dataset, folder)
+            masks.attach_stuff_maps(dataset, folder)
     dataset.task = task
     check_class_count(len(dataset.classes), task, dataset.root)
 
-    duplicates.find_duplicates(dataset, problems)
+    images.find_duplicates(dataset, problems)
     if classes is not None:
         match_classes(dataset, classes, problems)
     advice.check_coverage(dataset, problems)
     if training:
-        advice.suggest_flags(dataset, problems)
+        advice.suggest_options(dataset, problems)
     return dataset, problems.report(needed, others=everything)
 
 

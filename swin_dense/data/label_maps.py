@@ -6,13 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from swin_dense.errors import DataError
-from swin_dense.images import rle
-from swin_dense.images.orientation import turn_pixels
-from swin_dense.images.reading import Stored, decode
-
-from .description import Sample
-from .limits import MAX_IMAGE_PIXELS
+from ..errors import DataError
+from ..images import rle
+from ..images.orientation import turn_pixels
+from ..images.reading import Stored, decode
+from .description import MAX_IMAGE_PIXELS, Sample
 from .names import BACKGROUND, loose
 
 IGNORE = 255
@@ -67,7 +65,7 @@ def mask_values(stored: Stored, by_colour: bool) -> np.ndarray:
 
 
 def pack_colours(rgb: np.ndarray) -> np.ndarray:
-    red, green, blue = (rgb[..., band].astype(np.int32) for band in range(3))
+    red, green, blue = (rgb[..., channel].astype(np.int32) for channel in range(3))
     return red << 16 | green << 8 | blue
 
 

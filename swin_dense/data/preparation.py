@@ -1,24 +1,82 @@
 """From a user's folder to the files that training and evaluation load."""
 
+import hashlib
 import json
 import os
+import zlib
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-from swin_dense.errors import DataError
+import numpy as np
 
-from ..outputs import claim_output
-from .description import DETECTION, SEGMENTATION, Dataset, Sample, most_objects
+from ..errors import DataError
+from ..images import read_image
+from ..outputs import atomic_file, claim_output
+from ..progress import tracked
+from .description import (
+    DETECTION,
+    MAX_DECODED_IMAGES,
+    SEGMENTATION,
+    Dataset,
+    Sample,
+    most_objects,
+    spread,
+)
+from .folder import Folder
 from .inspection import inspect_dataset, paused_collector
-from .label_maps import label_map_record
-from .prepared import Prepared, PreparedSplit
-from .problems import ERROR, NOTE, WARNING
-from .progress import tracked
-from .statistics import band_statistics
+from .label_maps import background_of, label_map_record
+from .problems import ERROR, NOTE, WARNING, Problem
+from .text import read_bytes
 
 Record = dict[str, Any]
+
+_PATH_KEYS = ("file_name", "stuff_map", "image", "mask")
+_STATISTICS_IMAGES, _STATISTICS_SIDE = 64, 256
+
+
+@dataclass(frozen=True)
+class PreparedSplit:
+    name: str
+    file: Path
+    images: int
+    instances: int
+    labelled: bool
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What training and evaluation know about a checked dataset."""
+
+    task: str
+    format: str
+    classes: list[str]
+    splits: dict[str, PreparedSplit]
+    has_masks: bool  # every instance has one; otherwise none has
+    has_stuff_maps: bool
+    channels: int
+    pixel_type: str  # "uint8", "uint16" or "float32"
+    mean: list[float] | None  # for each channel, in the pixels' units; None for ordinary photos
+    std: list[float] | None
+    max_objects: int
+    class_counts: list[int]  # in the first split: pixels for segmentation, else objects or images
+    fingerprint: str  # of the images and labels, wherever they lie
+    problems: list[Problem]  # warnings and notes
+
+    @property
+    def bands(self) -> int:
+        return self.channels
+
+    @property
+    def warnings(self) -> list[str]:
+        return [problem.message for problem in self.problems if problem.severity == WARNING]
+
+    @property
+    def notes(self) -> list[str]:
+        return [problem.message for problem in self.problems if problem.severity == NOTE]
 
 
 @paused_collector()
@@ -30,49 +88,85 @@ def prepare(
     classes: Sequence[str] | None = None,
     splits: Sequence[str] | None = None,
 ) -> Prepared:
-    """Check a dataset, then write `SPLIT.json` and `dataset.json` to `out_dir`.
+    """Check a dataset, then write `SPLIT.json` to `out_dir`.
 
     `splits` defaults to train and val. With `classes`, a checkpoint's, the labels are matched to
     those by name and numbered in their order. Raises DataError for whatever would stop the run.
     """
     out = Path(out_dir).absolute()
-    dataset, problems = inspect_dataset(Path(root), out, task=task, classes=classes, splits=splits)
+    dataset, problems = inspect_dataset(
+        Folder(Path(root), out), task=task, classes=classes, splits=splits
+    )
     if errors := [problem.message for problem in problems if problem.severity == ERROR]:
         raise DataError("\n".join([f"{dataset.root} cannot be used as it is.", *errors]))
 
     claim_output(out)
     index = {name: position for position, name in enumerate(dataset.classes)}
     by_split = dataset.splits()
-    written = {}
+    written, digest = {}, hashlib.sha256(json.dumps(dataset.classes).encode())
     for name, samples in by_split.items():
         file = out / f"{name}.json"
         if task == DETECTION:
-            _write_lists(file, _coco_lists(dataset, name, samples))
+            lists = _coco_lists(dataset, name, samples)
         else:
             record = label_map_record if task == SEGMENTATION else _class_record
-            _write_lists(file, {"samples": (record(sample, index) for sample in samples)})
+            lists = {"samples": (record(sample, index) for sample in samples)}
+        digest.update(_write_lists(file, lists, thorough=len(samples) <= MAX_DECODED_IMAGES))
         instances = sum(len(sample.instances) for sample in samples)
         written[name] = PreparedSplit(name, file, len(samples), instances, samples[0].labelled)
 
     first = next(iter(by_split.values()))
-    mean, std = band_statistics(dataset, first)
-    prepared = Prepared(
+    mean, std = _channel_statistics(dataset, first)
+    return Prepared(
         task=task,
         format=dataset.format,
         classes=dataset.classes,
         splits=written,
         has_masks=dataset.has_masks,
         has_stuff_maps=all(sample.stuff_map for sample in first),
-        bands=dataset.bands,
+        channels=dataset.channels,
         pixel_type=dataset.pixel_type,
         mean=mean,
         std=std,
         max_objects=most_objects(dataset.samples),
-        warnings=[problem.message for problem in problems if problem.severity == WARNING],
-        notes=[problem.message for problem in problems if problem.severity == NOTE],
+        class_counts=_class_counts(dataset, first),
+        fingerprint=digest.hexdigest()[:16],
+        problems=problems,
     )
-    prepared.save(out)
-    return prepared
+
+
+def _channel_statistics(
+    dataset: Dataset, samples: list[Sample]
+) -> tuple[list[float], list[float]] | tuple[None, None]:
+    """Each channel's mean and standard deviation, from a grid of pixels in evenly spread images."""
+    if (dataset.channels, dataset.pixel_type) == (3, "uint8"):
+        return None, None
+    grids = []
+    for sample in spread(samples, _STATISTICS_IMAGES):
+        image = read_image(sample.image, dataset.channels)
+        step = max(1, max(image.shape[:2]) // _STATISTICS_SIDE)
+        grids.append(image[::step, ::step].reshape(-1, dataset.channels).copy())
+    channels = np.concatenate(grids).T
+    mean = [float(channel.mean(dtype=np.float64)) for channel in channels]
+    std = [float(channel.std(dtype=np.float64)) or 1.0 for channel in channels]
+    return mean, std
+
+
+def _class_counts(dataset: Dataset, samples: list[Sample]) -> list[int]:
+    counts: Counter[str | None] = Counter()
+    background = background_of(dataset.classes)
+    for sample in samples:
+        if dataset.task != SEGMENTATION:
+            counts.update([sample.label, *(o.name for o in sample.instances if not o.crowd)])
+        elif sample.mask:
+            for value, pixels in sample.mask.pixels.items():
+                counts[sample.mask.names[value]] += pixels
+        else:  # by the objects' areas, which count an overlap twice
+            areas = [(each.name, round(each.area or 0)) for each in sample.instances]
+            rest = sample.size[0] * sample.size[1] - sum(area for _, area in areas)
+            for name, area in [*areas, (background, max(rest, 0))]:
+                counts[name] += area
+    return [counts[name] for name in dataset.classes]
 
 
 def _class_record(sample: Sample, index: Mapping[str, int]) -> Record:
@@ -98,7 +192,8 @@ def _coco_lists(dataset: Dataset, split: str, samples: list[Sample]) -> dict[str
 
     def annotations() -> Iterator[Record]:
         ids = count(1)  # pycocotools takes the id 0 for "unmatched"
-        for image_id, sample in zip(image_ids, tracked(samples, f"Writing {split}"), strict=True):
+        pairs = zip(image_ids, samples, strict=True)
+        for image_id, sample in tracked(pairs, f"Writing {split}", len(samples)):
             for instance in sample.instances:
                 annotation: Record = dict(
                     id=next(ids),
@@ -116,18 +211,25 @@ def _coco_lists(dataset: Dataset, split: str, samples: list[Sample]) -> dict[str
     return {"categories": categories, "images": images(), "annotations": annotations()}
 
 
-def _write_lists(file: Path, lists: Mapping[str, Iterable[Record]]) -> None:
-    """Write record by record, in ASCII: pycocotools opens files in the locale's encoding."""
-    encode = json.JSONEncoder(separators=(",", ":")).encode
-    partial = file.with_name(f".{file.name}.{os.getpid()}")
-    with partial.open("w", encoding="ascii") as out:
-        out.write('{"info":{}')
+def _write_lists(file: Path, lists: Mapping[str, Iterable[Record]], *, thorough: bool) -> bytes:
+    """Write record by record, in ASCII: pycocotools opens files in the locale's encoding.
+
+    Returns a digest of the records in which each file's content, or its size, stands for its path.
+    """
+    encode, digest = json.JSONEncoder(separators=(",", ":")).encode, hashlib.sha256()
+
+    def content(path: Path) -> int:
+        return zlib.crc32(read_bytes(path)) if thorough else path.stat().st_size
+
+    with atomic_file(file) as out:
+        out.write(b'{"info":{}')
         for key, records in lists.items():
-            out.write(f',\n"{key}":[')
-            out.writelines(
-                ("," if position else "") + "\n" + encode(record)
-                for position, record in enumerate(records)
-            )
-            out.write("]")
-        out.write("}\n")
-    partial.replace(file)
+            out.write(f',\n"{key}":['.encode())
+            for position, record in enumerate(records):
+                text = encode(record).encode()
+                out.write((b",\n" if position else b"\n") + text)
+                files = {key: content(Path(record[key])) for key in _PATH_KEYS if key in record}
+                digest.update(encode(record | files).encode() if files else text)
+            out.write(b"]")
+        out.write(b"}\n")
+    return digest.digest()

@@ -18,25 +18,26 @@ class Kind:
     severity: str
     summary: str
     remedy: str = ""
+    option: str | None = None  # the training option that answers it
+    value: int = True  # the least value of that option that does
 
 
 @dataclass(frozen=True)
-class Problem:
-    severity: str
-    summary: str
-    remedy: str
-    count: int
-    examples: list[str]
+class Problem(Kind):
+    """All cases of one kind."""
 
-    @property
-    def headline(self) -> str:
-        return f"{self.summary}: {self.count:,}." if self.examples else f"{self.summary}."
+    count: int = 1
+    examples: list[str] = field(default_factory=list)
 
     @property
     def message(self) -> str:
         more = ["..."] if self.count > len(self.examples) > 0 else []
-        lines = [self.headline, *(f"  {line}" for line in self.examples + more), self.remedy]
+        headline = f"{self.summary}: {self.count:,}." if self.examples else f"{self.summary}."
+        lines = [headline, *(f"  {line}" for line in self.examples + more), self.remedy]
         return "\n".join(line for line in lines if line)
+
+    def __str__(self) -> str:
+        return f"{self.severity}: " + self.message.replace("\n", "\n  ")
 
 
 @dataclass(slots=True)
@@ -89,9 +90,6 @@ class Problems:
                 found.append(self._problem(Kind(WARNING, summary, kind.remedy), outside))
         return sorted(found, key=lambda problem: (ERROR, WARNING, NOTE).index(problem.severity))
 
-    def name(self, path: Path) -> str:
-        return self._shorten(str(path))
-
     def _shorten(self, text: str) -> str:
         return text.replace(f"{self.root}{os.sep}", "")
 
@@ -105,7 +103,7 @@ class Problems:
                 examples.setdefault(case.sample or text, self._shorten(text))
             if len(examples) == _EXAMPLES:
                 break
-        return Problem(kind.severity, kind.summary, kind.remedy, len(cases), [*examples.values()])
+        return Problem(**vars(kind), count=len(cases), examples=[*examples.values()])
 
 
 def listing(names: Collection[object], limit: int = 8) -> str:

@@ -4,8 +4,8 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 
-from swin_dense.errors import DataError
-
+from ..errors import DataError
+from ..messages import option
 from .description import CLASSIFICATION, TRAIN, VAL, Dataset, Sample
 from .names import fold, split_named
 from .problems import ERROR, NOTE, Problems
@@ -77,7 +77,7 @@ def select_splits(dataset: Dataset, wanted: Sequence[str]) -> list[str]:
         if name not in present:
             raise DataError(
                 f"{dataset.root} has no split called {asked!r}. "
-                f"Choose one with --split: {', '.join(present)}."
+                f"Choose one with {option('split')}: {', '.join(present)}."
             )
     return names
 

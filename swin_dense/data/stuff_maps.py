@@ -14,12 +14,13 @@ from PIL import Image
 
 from ..errors import DataError
 from ..images import rle
-from .progress import in_threads
+from ..outputs import atomic_path
+from .formats.faults import MALFORMED
+from .label_maps import IGNORE
+from .parallel import in_threads
 from .text import numbers, read_json
 
-_UNLABELLED = 255
 _OTHER = 183  # COCO-Stuff's last category, which covers the things and all that has no label
-_MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def _plan(stuff_file: Path, things_file: Path, folder: Path) -> list[_Map]:
             )
             for image in content["images"]
         ]
-    except _MALFORMED as error:
+    except MALFORMED as error:
         raise _malformed(source, error) from error
 
 
@@ -98,17 +99,15 @@ def _map_name(file_name: str) -> PurePosixPath:
 
 
 def _draw(label_map: _Map) -> None:
-    pixels = np.full((label_map.height, label_map.width), _UNLABELLED, np.uint8)
+    pixels = np.full((label_map.height, label_map.width), IGNORE, np.uint8)
     for region in label_map.regions:
         try:
             if region.category != _OTHER and region.segmentation:
                 pixels[_mask(region.segmentation, label_map)] = region.category - 1
-        except _MALFORMED as error:
+        except MALFORMED as error:
             raise _malformed(region.source, error, f" for {label_map.file.stem}") from error
-    label_map.file.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = label_map.file.with_suffix(".partial")  # an interrupted run leaves no broken map
-    Image.fromarray(pixels).save(unfinished, "PNG")
-    unfinished.replace(label_map.file)
+    with atomic_path(label_map.file) as partial:
+        Image.fromarray(pixels).save(partial, "PNG")
 
 
 def _mask(segmentation: Any, label_map: _Map) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from swin_dense.errors import DataError
+from ..errors import DataError
 
 
 def read_bytes(path: Path) -> bytes:
@@ -35,9 +35,7 @@ def read_json(path: Path) -> Any:
     except UnicodeDecodeError:
         raise _not_utf8(path) from None
     except (ValueError, RecursionError) as error:
-        raise DataError(
-            f"{path} is not valid JSON ({error}). Mend it or export it again."
-        ) from None
+        raise DataError(f"{path} is not valid JSON ({error}). Fix it or export it again.") from None
 
 
 def read_yaml(path: Path) -> Any:
@@ -48,7 +46,7 @@ def read_yaml(path: Path) -> Any:
         raise _not_utf8(path) from None
     except (yaml.YAMLError, RecursionError) as error:
         cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
-        raise DataError(f"{path} is not valid YAML ({cause}). Mend it.") from None
+        raise DataError(f"{path} is not valid YAML ({cause}). Fix it.") from None
 
 
 def number(value: Any) -> float:

@@ -1,6 +1,13 @@
 """Decoding and drawing of images, without torch."""
 
-from .bands import match_bands
-from .reading import IMAGE_SUFFIXES, read_image
+from .channels import match_channels
+from .reading import IMAGE_SUFFIXES, MAX_CHANNELS, MAX_PIXELS, from_pillow, read_image
 
-__all__ = ["IMAGE_SUFFIXES", "match_bands", "read_image"]
+__all__ = [
+    "IMAGE_SUFFIXES",
+    "MAX_CHANNELS",
+    "MAX_PIXELS",
+    "from_pillow",
+    "match_channels",
+    "read_image",
+]

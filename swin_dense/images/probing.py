@@ -6,10 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
-from .bands import has_opaque_alpha
+from .channels import has_opaque_alpha
 from .orientation import swaps_axes
-from .reading import band_values, decode, is_deep_png, naming_faults, open_header, orientation_of
-from .tiff import is_tiff
+from .reading import (
+    channel_values,
+    decode,
+    is_deep_png,
+    is_tiff,
+    naming_faults,
+    open_header,
+    orientation_of,
+)
 
 _JPEG_END = b"\xff\xd9"
 
@@ -19,9 +26,9 @@ class ImageFacts:
     width: int  # upright
     height: int
     orientation: int
-    bands: int
+    channels: int
     pixel_type: str
-    opaque_last_band: bool = False
+    opaque_last_channel: bool = False
     transparent: bool = False
     not_finite: bool = False
 
@@ -37,13 +44,13 @@ def probe_image(path: Path, max_pixels: int, *, thorough: bool) -> ImageFacts:
     if facts:
         return facts
     stored = decode(path, max_pixels)
-    pixels, alpha = band_values(stored), stored.alpha
-    height, width, bands = pixels.shape
+    pixels, alpha = channel_values(stored), stored.alpha
+    height, width, channels = pixels.shape
     return ImageFacts(
         *_upright(width, height, stored.orientation),
-        bands=bands,
+        channels=channels,
         pixel_type=pixels.dtype.name,
-        opaque_last_band=has_opaque_alpha(pixels),
+        opaque_last_channel=has_opaque_alpha(pixels),
         transparent=alpha is not None and bool(alpha.min() < np.iinfo(alpha.dtype).max),
         not_finite=stored.pixels.dtype.kind == "f" and not np.isfinite(stored.pixels).all(),
     )
@@ -53,7 +60,7 @@ def _probe_ordinary(path: Path, max_pixels: int, thorough: bool) -> ImageFacts |
     with open_header(path, max_pixels) as image:
         if image.mode not in ("L", "RGB"):
             return None
-        (width, height), bands = image.size, len(image.mode)
+        (width, height), channels = image.size, len(image.mode)
         if image.format in ("JPEG", "MPO"):
             orientation = orientation_of(image)
             if thorough or not _ends_as_jpeg(path):
@@ -66,7 +73,7 @@ def _probe_ordinary(path: Path, max_pixels: int, thorough: bool) -> ImageFacts |
             orientation = 1
         else:
             return None
-    return ImageFacts(*_upright(width, height, orientation), bands=bands, pixel_type="uint8")
+    return ImageFacts(*_upright(width, height, orientation), channels=channels, pixel_type="uint8")
 
 
 def _ends_as_jpeg(path: Path) -> bool:

@@ -7,21 +7,40 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
+from PIL.BmpImagePlugin import BmpImageFile
+from PIL.GifImagePlugin import GifImageFile
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
+from PIL.PpmImagePlugin import PpmImageFile
+from PIL.TiffImagePlugin import TiffImageFile
+from PIL.WebPImagePlugin import WebPImageFile
 
-from swin_dense.errors import DataError, UserError
-
-from .bands import match_bands
-from .limits import MAX_PIXELS, check_size
+from ..errors import DataError, InstallationError, UserError
+from .channels import match_channels
 from .orientation import EXIF_ORIENTATION, known_orientation, turn_pixels
-from .tiff import is_tiff, read_tiff
 
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif"}
     | {".pgm", ".ppm", ".pbm"}
 )
-_PILLOW_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "GIF", "PPM", "TIFF")
+MAX_PIXELS = 400_000_000
+MAX_CHANNELS = 64
+
+_TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+# `Image.open` has a process-wide size limit, which aerial images pass. Its plugins have none.
+_PLUGINS = {
+    b"\xff\xd8\xff": JpegImageFile,
+    b"\x89PNG": PngImageFile,
+    b"BM": BmpImageFile,
+    b"RIFF": WebPImageFile,
+    b"GIF8": GifImageFile,
+    b"P": PpmImageFile,
+    **dict.fromkeys(_TIFF_SIGNATURES, TiffImageFile),
+}
 _PNG_BIT_DEPTH_OFFSET = 24
+_MIN_IS_BLACK, _RGB, _PALETTE, _YCBCR = 1, 2, 3, 6  # TIFF's colour models
+_TIFF_JPEG = 7
 
 
 @dataclass(frozen=True)
@@ -34,18 +53,25 @@ class Stored:
     palette: np.ndarray | None = None  # Nx3; `pixels` then holds indices into it
 
 
-def read_image(path: str | os.PathLike[str], bands: int | None = None) -> np.ndarray:
+def read_image(path: str | os.PathLike[str], channels: int | None = None) -> np.ndarray:
     """An upright HxWxC array of uint8, uint16 or float32, with colour in RGB order.
 
-    Every band of a TIFF is kept; the transparency of other formats is not a band. Values that
-    are not finite read as 0. With `bands`, the result goes through `match_bands`.
+    Every channel of a TIFF is kept; the transparency of other formats is not a channel. Values
+    that are not finite read as 0. With `channels`, the result goes through `match_channels`.
     """
     stored = decode(Path(path))
-    image = turn_pixels(band_values(stored), stored.orientation)
-    return image if bands is None else match_bands(image, bands, path)
+    image = turn_pixels(channel_values(stored), stored.orientation)
+    return image if channels is None else match_channels(image, channels, path)
 
 
-def band_values(stored: Stored) -> np.ndarray:
+def from_pillow(image: Image.Image) -> np.ndarray:
+    """What `read_image` gives, for an image that is already open."""
+    with naming_faults(Path(getattr(image, "filename", "") or "The image")):
+        stored = _decode_with_pillow(image)
+    return turn_pixels(channel_values(stored), stored.orientation)
+
+
+def channel_values(stored: Stored) -> np.ndarray:
     pixels = stored.pixels
     if stored.palette is not None:
         return stored.palette[pixels[..., 0]]
@@ -56,8 +82,8 @@ def band_values(stored: Stored) -> np.ndarray:
 
 def decode(path: Path, max_pixels: int = MAX_PIXELS) -> Stored:
     with naming_faults(path):
-        if is_tiff(path) and (tiff := read_tiff(path, max_pixels)):
-            return Stored(*tiff)
+        if is_tiff(path) and (tiff := _decode_tiff(path, max_pixels)):
+            return tiff
         with open_header(path, max_pixels) as image:
             if image.format == "PNG" and image.mode in ("RGB", "RGBA") and is_deep_png(path):
                 return _decode_deep_png(path, image)
@@ -65,13 +91,26 @@ def decode(path: Path, max_pixels: int = MAX_PIXELS) -> Stored:
 
 
 def open_header(path: Path, max_pixels: int) -> Image.Image:
-    image = Image.open(path, formats=_PILLOW_FORMATS)
+    start = _first_bytes(path)
+    plugin = next((_PLUGINS[mark] for mark in _PLUGINS if start.startswith(mark)), None)
+    if plugin is None:
+        cause = "is damaged or not an image" if start else "is empty"
+        raise DataError(f"{path} {cause}. Replace it with a JPEG, PNG, TIFF, BMP or WebP file.")
+    image = plugin(str(path))
     try:
-        check_size(path, image.width, image.height, 1, max_pixels)
+        _check_size(path, image.width, image.height, 1, max_pixels)
     except DataError:
         image.close()
         raise
     return image
+
+
+def is_tiff(path: Path) -> bool:
+    return _first_bytes(path).startswith(_TIFF_SIGNATURES)
+
+
+def is_deep_png(path: Path) -> bool:
+    return _first_bytes(path)[_PNG_BIT_DEPTH_OFFSET] == 16
 
 
 def orientation_of(image: Image.Image) -> int:
@@ -88,17 +127,27 @@ def naming_faults(path: Path) -> Iterator[None]:
     except FileNotFoundError:
         raise DataError(f"{path} does not exist.") from None
     except Image.DecompressionBombError:
-        raise DataError(
-            f"{path} is past the limit of {MAX_PIXELS // 10**6} megapixels. "
-            "Cut it into tiles or scale it down."
-        ) from None
-    except UnidentifiedImageError:
-        cause = "is empty" if path.stat().st_size == 0 else "is damaged or not an image"
-        raise DataError(
-            f"{path} {cause}. Replace it with a JPEG, PNG, TIFF, BMP or WebP file."
-        ) from None
+        raise DataError(f"{path} is too large for its format. Save it as PNG.") from None
     except Exception as error:  # codecs raise OSError, ValueError, SyntaxError, struct.error...
         raise DataError(f"{path} cannot be read ({error}). Replace or remove it.") from None
+
+
+def _first_bytes(path: Path) -> bytes:
+    with path.open("rb", buffering=0) as file:
+        return file.read(32)
+
+
+def _check_size(path: Path, width: int, height: int, channels: int, max_pixels: int) -> None:
+    if width * height > max_pixels:
+        raise DataError(
+            f"{path} is {width}x{height}, past the limit of {max_pixels // 10**6} megapixels. "
+            "Cut it into tiles or scale it down."
+        )
+    if channels > MAX_CHANNELS:
+        raise DataError(
+            f"{path} has {channels} channels or pages, past the limit of {MAX_CHANNELS}. "
+            "Keep the channels that matter, or save each page as an image."
+        )
 
 
 def _decode_with_pillow(image: Image.Image) -> Stored:
@@ -121,11 +170,6 @@ def _decode_with_pillow(image: Image.Image) -> Stored:
     return Stored(pixels, orientation)
 
 
-def is_deep_png(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(_PNG_BIT_DEPTH_OFFSET + 1)[-1] == 16
-
-
 def _decode_deep_png(path: Path, header: Image.Image) -> Stored:
     """Pillow would keep only the upper 8 bits of 16-bit colour."""
     import cv2
@@ -136,8 +180,33 @@ def _decode_deep_png(path: Path, header: Image.Image) -> Stored:
     return Stored(bgr[..., 2::-1], orientation_of(header), alpha=alpha)
 
 
-def from_pillow(image: Image.Image) -> np.ndarray:
-    """What `read_image` gives, for an image that is already open."""
-    with naming_faults(Path(getattr(image, "filename", "") or "The image")):
-        stored = _decode_with_pillow(image)
-    return turn_pixels(band_values(stored), stored.orientation)
+def _decode_tiff(path: Path, max_pixels: int) -> Stored | None:
+    """Any number of channels and any sample type. None for the colour models left to Pillow."""
+    try:
+        import tifffile
+    except ImportError:
+        raise InstallationError(
+            f"{path} is a TIFF file. To read it: pip install tifffile imagecodecs"
+        ) from None
+    with tifffile.TiffFile(path) as tiff:
+        series = tiff.series[0]
+        page = series.keyframe
+        as_rgb = (page.photometric, page.compression) == (_YCBCR, _TIFF_JPEG)
+        known = as_rgb or page.photometric in (_MIN_IS_BLACK, _RGB, _PALETTE)
+        if not known or page.bitspersample == 1:
+            return None
+        shape, axes = tuple(series.shape), series.axes
+        if len(shape) == 2:
+            shape, axes = (*shape, 1), "YXS"
+        if len(shape) != 3:
+            raise DataError(f"{path} is a stack of shape {shape}. Save each frame as an image.")
+        # An array saved without saying which axis holds the channels is taken for a pile of pages.
+        channels_last = axes.endswith("S") or (axes[0] == "Q" and shape[2] < shape[0])
+        height, width, channels = shape if channels_last else (*shape[1:], shape[0])
+        _check_size(path, width, height, channels, max_pixels)
+        pixels = series.asarray().reshape(shape)
+        return Stored(
+            pixels if channels_last else np.moveaxis(pixels, 0, -1),
+            known_orientation(page.tags.valueof(EXIF_ORIENTATION)),
+            palette=(page.colormap.T >> 8).astype("u1") if page.photometric == _PALETTE else None,
+        )

@@ -7,9 +7,7 @@ import numpy as np
 from PIL import Image
 
 from ..errors import DataError
-from ..images import match_bands, read_image
-from ..images.limits import MAX_BANDS
-from ..images.reading import from_pillow
+from ..images import MAX_CHANNELS, from_pillow, match_channels, read_image
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
 
@@ -35,7 +33,7 @@ def pixels_of(source: ImageSource, bands: int, pixel_type: str | None) -> np.nda
             f"{_DEPTHS[pixel_type]} ones and would misread them. Convert it to {pixel_type}, "
             "with the range of the training images."
         )
-    return match_bands(pixels, bands, name)
+    return match_channels(pixels, bands, name)
 
 
 def _from_array(array: np.ndarray, pixel_type: str | None) -> np.ndarray:
@@ -44,7 +42,11 @@ def _from_array(array: np.ndarray, pixel_type: str | None) -> np.ndarray:
             "An image array must hold numbers, as height x width or height x width x bands. "
             f"This one is {array.dtype} of shape {array.shape}."
         )
-    if array.ndim == 3 and array.shape[0] <= 4 < array.shape[1] and array.shape[2] > MAX_BANDS // 4:
+    if (
+        array.ndim == 3
+        and array.shape[0] <= 4 < array.shape[1]
+        and array.shape[2] > MAX_CHANNELS // 4
+    ):
         raise DataError(
             f"The image array's shape is {array.shape}, with the bands first. "
             "Put them last: array.transpose(1, 2, 0)."

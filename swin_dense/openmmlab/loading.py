@@ -15,17 +15,19 @@ from mmengine.registry import TRANSFORMS
 class LoadImage:
     """Reads `img_path`, or takes the RGB array in `img`, for a model with `bands` input channels.
 
-    Three bands leave as BGR, which upstream's transforms and preprocessors expect; any other
+    Three channels leave as BGR, which upstream's transforms and preprocessors expect; any other
     number stays in file order. Anything deeper than 8 bits leaves as float32, unscaled.
     """
 
     bands: int = 3
 
     def __call__(self, results: dict[str, Any]) -> dict[str, Any]:
-        from ..images import match_bands, read_image
+        from ..images import match_channels, read_image
 
         if "img" in results:
-            image = match_bands(results["img"], self.bands, results.get("img_path") or "the image")
+            image = match_channels(
+                results["img"], self.bands, results.get("img_path") or "the image"
+            )
         else:
             image = read_image(results["img_path"], self.bands)
         if self.bands == 3:

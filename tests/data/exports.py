@@ -8,6 +8,7 @@ import numpy as np
 import yaml
 from PIL import Image
 
+from swin_dense.data.folder import Folder
 from swin_dense.data.inspection import inspect_dataset
 
 CLASSES = ["cat", "no", "猫 <&> 1"]
@@ -130,7 +131,9 @@ PHOTOS = [
 
 def read(root, **choices):
     """The dataset, and its problems as one text."""
-    dataset, problems = inspect_dataset(root, root.parent / "scratch", everything=True, **choices)
+    dataset, problems = inspect_dataset(
+        Folder(root, root.parent / "scratch"), everything=True, **choices
+    )
     return dataset, "\n".join(f"{problem.severity}: {problem.message}" for problem in problems)
 
 

@@ -126,7 +126,7 @@ def test_a_checkpoints_classes_are_matched_by_name(tmp_path):
     coco = COCO(data.splits["val"].file)
     assert [category["name"] for category in coco.dataset["categories"]] == known
     assert [coco.cats[a["category_id"]]["name"] for a in coco.anns.values()] == ["cat", "No"]
-    assert CLASSES[2] in data.warnings[0]
+    assert CLASSES[2] in data.problems[0].message
     with pytest.raises(DataError, match="None of the dataset's classes"):
         prepare(root, "detection", tmp_path / "out", classes=["a", "b", "c"], splits=["val"])
 
@@ -142,7 +142,8 @@ def test_instances_become_a_label_map(tmp_path):
 def test_suggested_flags(tmp_path):
     crowded = [("cat", [x, y, x + 2, y, x, y + 2]) for x in range(30) for y in range(10)]
     root = as_coco(tmp_path / "set", [*PHOTOS, Photo("d", objects=crowded)])
-    assert "--max-dets 300" in (problems := read(root)[1]) and "--no-flip" not in problems
+    assert "max_dets=300" in (problems := read(root)[1]) and "no_flip" not in problems
     for file in root.glob("annotations/*"):
         file.write_text(file.read_text().replace('"no"', '"LeftEar"'))
-    assert "--no-flip" in read(root)[1]
+    advice = prepare(root, "detection", tmp_path / "out").problems
+    assert [(p.option, p.value) for p in advice if p.option] == [("no_flip", 1), ("max_dets", 300)]

@@ -142,7 +142,7 @@ def test_bands_and_depth_reach_the_model(cli, tiny_config, tmp_path, bands, dtyp
             planarconfig="contig",
         )
     data = prepare(root, "segmentation", tmp_path / "out")
-    assert (data.bands, data.pixel_type) == (bands, dtype)
+    assert (data.channels, data.pixel_type) == (bands, dtype)
     assert data.mean == pytest.approx(pixels.mean(axis=(0, 1), dtype=float))
     if dtype == "uint8":
         return

@@ -1,1 +1,1 @@
-"""Checks on a dataset that has been read. Each mends what it safely can and records the rest."""
+"""Checks on a dataset that has been read. Each fixes what it safely can and records the rest."""

@@ -1,11 +1,12 @@
-"""What a sound dataset may still lack, and the flags that it calls for."""
+"""What a sound dataset may still lack, and the options that it calls for."""
 
 import re
 from collections import defaultdict
 
+from ...messages import option
 from ..description import DETECTION, TRAIN, Dataset, count_classes, most_objects
 from ..names import loose, words
-from ..problems import ERROR, WARNING, Problems, listing
+from ..problems import ERROR, WARNING, Kind, Problems, listing
 
 _DEFAULT_MAX_DETS = 100
 _SIDES = {"left", "right", "lh", "rh", "links", "rechts", "gauche", "droite"}
@@ -34,7 +35,7 @@ def check_coverage(dataset: Dataset, problems: Problems) -> None:
             problems.say(WARNING, f"Classes not in train, and so not learned: {listing(absent)}")
 
 
-def suggest_flags(dataset: Dataset, problems: Problems) -> None:
+def suggest_options(dataset: Dataset, problems: Problems) -> None:
     spellings = defaultdict(list)
     for name in dataset.classes:
         spellings[loose(name)].append(name)
@@ -43,18 +44,13 @@ def suggest_flags(dataset: Dataset, problems: Problems) -> None:
             summary = f"Separate classes that differ only in spelling: {listing(names)}"
             problems.say(WARNING, summary, "If they are one class, give them one name.")
     if sided := [name for name in dataset.classes if _has_a_side(name)]:
-        problems.say(
-            WARNING,
-            f"Classes with a left and a right, which mirroring would swap: {listing(sided, 4)}",
-            "Train with --no-flip.",
-        )
+        summary = f"Classes with a left and a right that mirroring would swap: {listing(sided, 4)}"
+        problems.add(Kind(WARNING, summary, f"Train with {option('no_flip', True)}.", "no_flip"))
     most = most_objects(dataset.samples)
     if dataset.task == DETECTION and most > _DEFAULT_MAX_DETS:
-        problems.say(
-            WARNING,
-            f"An image has {most:,} objects, and only {_DEFAULT_MAX_DETS} are found and scored",
-            f"Train and test with --max-dets {-(-most // 100) * 100}.",
-        )
+        summary = f"An image has {most:,} objects; only {_DEFAULT_MAX_DETS} are found and scored"
+        remedy = f"Train and test with {option('max_dets', -(-most // 100) * 100)}."
+        problems.add(Kind(WARNING, summary, remedy, "max_dets", most))
 
 
 def _has_a_side(name: str) -> bool:

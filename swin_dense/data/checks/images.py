@@ -1,15 +1,15 @@
-"""Each image exists, decodes, and has the bands and depth of the others."""
+"""Each image exists, decodes, and has the channels and depth of the others."""
 
-from collections import Counter
+import hashlib
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 
-from swin_dense.errors import DataError
-from swin_dense.images.probing import ImageFacts, probe_image
-
-from ..description import Dataset, Sample
-from ..limits import MAX_DECODED_IMAGES, MAX_IMAGE_PIXELS
+from ...errors import DataError
+from ...images.probing import ImageFacts, probe_image
+from ..description import MAX_DECODED_IMAGES, MAX_IMAGE_PIXELS, Dataset, Sample
+from ..parallel import in_threads
 from ..problems import ERROR, WARNING, Kind, Problems
-from ..progress import in_threads
+from ..text import read_bytes
 
 _MISSING = Kind(
     ERROR,
@@ -20,13 +20,18 @@ _UNREADABLE = Kind(ERROR, "Images that cannot be read")
 _TRANSPARENT = Kind(
     WARNING,
     "Images with transparent pixels, which are read with the colour stored under them",
-    "If the fourth band holds data, save the images as TIFF.",
+    "If the fourth channel holds data, save the images as TIFF.",
 )
 _NOT_FINITE = Kind(WARNING, "Images with NaN or infinite values, which are read as 0")
+_IN_TWO_SPLITS = Kind(
+    WARNING,
+    "Images that are in two splits, which flatters the scores",
+    "Keep each in one split only.",
+)
 
 
 def read_images(dataset: Dataset, problems: Problems) -> None:
-    """Set each sample's facts and the dataset's bands, and drop samples without an image."""
+    """Set each sample's facts and the dataset's channels, and drop samples without an image."""
     thorough = len(dataset.samples) <= MAX_DECODED_IMAGES
 
     def probe(sample: Sample) -> ImageFacts | str:
@@ -51,19 +56,19 @@ def read_images(dataset: Dataset, problems: Problems) -> None:
     dataset.samples = list(found)
     if found:
         dataset.pixel_type = str(_require_alike(found, lambda f: f.pixel_type, "pixels", problems))
-        dataset.bands = _common_bands(found, problems)
+        dataset.channels = _common_channels(found, problems)
 
 
-def _common_bands(found: dict[Sample, ImageFacts], problems: Problems) -> int:
-    """A last band that is opaque in every image is no data. Grey images may join colour ones."""
-    with_data = {facts.bands for facts in found.values() if not facts.opaque_last_band}
+def _common_channels(found: dict[Sample, ImageFacts], problems: Problems) -> int:
+    """A last channel that is opaque in every image is no data. Grey images may join colour ones."""
+    with_data = {facts.channels for facts in found.values() if not facts.opaque_last_channel}
 
-    def bands(facts: ImageFacts) -> int:
-        return facts.bands - (facts.opaque_last_band and facts.bands not in with_data)
+    def channels(facts: ImageFacts) -> int:
+        return facts.channels - (facts.opaque_last_channel and facts.channels not in with_data)
 
-    counts = {bands(facts) for facts in found.values()}
+    counts = {channels(facts) for facts in found.values()}
     if counts != {1, 3}:
-        _require_alike(found, bands, "band(s)", problems)
+        _require_alike(found, channels, "channel(s)", problems)
     return max(counts)
 
 
@@ -83,3 +88,21 @@ def _require_alike(
         if trait(facts) != usual:
             problems.add(kind, sample, f"{trait(facts)} {unit}")
     return usual
+
+
+def find_duplicates(dataset: Dataset, problems: Problems) -> None:
+    alike = defaultdict(list)
+    for sample in dataset.samples:
+        alike[sample.size, sample.image.stat().st_size].append(sample)
+    suspects = [s for group in alike.values() if len({s.split for s in group}) > 1 for s in group]
+    first: dict[bytes, Sample] = {}
+    digests = in_threads(_digest, suspects, "Comparing images")
+    for sample, digest in zip(suspects, digests, strict=True):
+        other = first.setdefault(digest, sample)
+        if other.split != sample.split:
+            detail = f"in {sample.split}, and as {other.image} in {other.split}"
+            problems.add(_IN_TWO_SPLITS, sample, detail)
+
+
+def _digest(sample: Sample) -> bytes:
+    return hashlib.sha256(read_bytes(sample.image)).digest()

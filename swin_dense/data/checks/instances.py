@@ -2,12 +2,11 @@
 
 from collections import Counter
 
-from swin_dense.images import rle
-
+from ...images import rle
+from ...progress import tracked
 from .. import geometry
 from ..description import TRAIN, VAL, Dataset, Instance, Polygon, Sample
 from ..problems import ERROR, WARNING, Kind, Problems, listing
-from ..progress import tracked
 from .placement import check_box_convention, place_labels
 
 _SLACK = 1.5  # pixels by which tools differ in rounding and in whether an edge counts
@@ -32,7 +31,7 @@ _CROWD_REMEDY = (
 
 def clean_instances(dataset: Dataset, problems: Problems) -> None:
     check_box_convention(dataset.samples, problems)
-    for sample in tracked(dataset.samples, "Checking objects"):
+    for sample in tracked(dataset.samples, "Checking objects", len(dataset.samples)):
         if place_labels(sample, problems):
             sample.instances = [i for i in sample.instances if _clean(i, sample, problems)]
             sample.ignored = [i for i in sample.ignored if _clean(i, sample, problems)]

@@ -1,12 +1,12 @@
 """Each mask fits its image, and each of its values is a class or is ignored."""
 
-from swin_dense.images.orientation import UPRIGHT, swaps_axes
-
-from ..description import Dataset, Sample
-from ..problems import ERROR, Kind, Problems, listing
-from ..progress import in_threads
-from .mask_classes import is_binary, name_values, readings_of
-from .mask_files import MaskContent, read_mask_content
+from ...images.orientation import UPRIGHT, swaps_axes
+from ..description import TRAIN, Dataset, Sample
+from ..folder import Folder
+from ..names import fold
+from ..parallel import in_threads
+from ..problems import ERROR, WARNING, Kind, Problems, listing
+from .mask_classes import MaskContent, is_binary, name_values, read_mask_content, readings_of
 from .placement import ASSUMED_UPRIGHT, TURNED
 
 _MOST_UNNAMED_VALUES = 48  # in one mask; ADE20K's busiest images have about 30 classes
@@ -28,6 +28,11 @@ _NO_CLASS = Kind(
     "In a plain class list the first line is the value 0: begin it with `background`, or with "
     "`__ignore__`, if it lacks one. A line can also give its value or colour: `7 road`, "
     "`road,128,64,128`.",
+)
+_INCOMPLETE = Kind(
+    WARNING,
+    "Training images without a stuff map, so that HTC runs without its semantic branch",
+    "`swin-dense stuff-maps` draws the missing ones.",
 )
 
 
@@ -89,3 +94,12 @@ def _orientation(sample: Sample, content: MaskContent, problems: Problems) -> in
     detail = f"{width}x{height}, but its image is {sample.size[0]}x{sample.size[1]}"
     problems.add(_OTHER_SIZE, sample, detail, file=True)
     return content.orientation
+
+
+def attach_stuff_maps(dataset: Dataset, folder: Folder) -> None:
+    maps = {(folder.split_of(file), fold(file.stem)): file for file in folder.stuff_maps}
+    for sample in dataset.samples if maps else []:
+        stem = fold(sample.image.stem)
+        sample.stuff_map = maps.get((folder.split_of(sample.image), stem)) or maps.get((None, stem))
+        if sample.stuff_map is None and sample.split == TRAIN:
+            folder.problems.add(_INCOMPLETE, sample)

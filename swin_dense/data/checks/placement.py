@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-from swin_dense.images import rle
-from swin_dense.images.orientation import UPRIGHT, swaps_axes, turn_pixels, turn_points
-
+from ...images import rle
+from ...images.orientation import UPRIGHT, swaps_axes, turn_pixels, turn_points
 from .. import geometry
 from ..description import Instance, Polygon, Sample
 from ..problems import ERROR, NOTE, Kind, Problems
@@ -18,7 +17,7 @@ TURNED = Kind(NOTE, "Photos with an EXIF rotation whose labels were turned uprig
 ASSUMED_UPRIGHT = Kind(
     NOTE,
     "Photos with an EXIF rotation whose labels are taken to fit the upright photo",
-    "Their sizes cannot confirm it. `swin-dense check --show-dir` draws them.",
+    "Their sizes cannot confirm it. `swin-dense check DIR --show-dir OUT` draws them.",
 )
 _FRACTIONS = Kind(
     ERROR,

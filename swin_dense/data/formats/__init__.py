@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from swin_dense.errors import DataError
-
+from ...errors import DataError
 from ..description import CLASSIFICATION, DETECTION, SEGMENTATION, TEST, Dataset, Sample
 from ..folder import Folder
 from ..names import holds_labels
@@ -11,7 +10,7 @@ from ..problems import WARNING, Kind, Problems
 from .class_folders import read_class_folders
 from .coco import read_coco
 from .labelme import read_labelme
-from .masks import read_mask_pairs
+from .mask_pairs import read_mask_pairs
 from .voc import read_voc
 from .yolo import read_yolo
 

@@ -1,15 +1,15 @@
 """Files that name the classes, and perhaps give each a pixel value or a colour."""
 
+import csv
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
-from swin_dense.errors import DataError
-
+from ...errors import DataError
 from ..description import IGNORED_LABEL, ClassEntry, Dataset
 from ..folder import Folder
-from ..names import class_name, fold, is_background_marker
-from ..text import read_lines
-from .class_tables import read_table
+from ..names import class_name, fold, is_background_marker, loose
+from ..text import number, read_lines
 
 _ADE20K = "objectinfo150.txt"
 _MMSEG_SPELLING = {"television": "television receiver"}  # its one exception
@@ -20,6 +20,25 @@ _FILE_NAMES = (
     *("class_dict.csv", "_classes.csv", "classes.csv", "label_colors.txt", "labels.txt"),
     "_darknet.labels",
 )
+_SEPARATORS = "\t;,"
+_INTEGER = re.compile(r"-?\d+(\.0+)?")
+_HEX_COLOUR = re.compile(r"#[0-9a-fA-F]{6}")
+_NUMBERS_FIRST = re.compile(r"((?:-?\d+[\s:.=]+)+)(\D.*)")
+_NUMBERS_LAST = re.compile(r"(.*?\D)((?:[\s:=]+-?\d+)+)")
+_HEADINGS = {
+    "name": ("name", "class name", "class", "label", "category"),
+    "value": ("pixel value", "value", "id", "class id", "index"),
+    "hex": ("hex", "colour", "color", "rgb"),
+    "red": ("r", "red"),
+    "green": ("g", "green"),
+    "blue": ("b", "blue"),
+}
+
+
+@dataclass(frozen=True)
+class _Row:
+    name: str
+    numbers: list[int]  # a value; red, green and blue; or all four
 
 
 def find_class_list(folder: Folder, *, for_masks: bool) -> list[ClassEntry]:
@@ -62,7 +81,7 @@ def _read(file: Path, for_masks: bool) -> list[ClassEntry]:
         if not table and file.suffix.lower() == ".csv" and re.search("[,;]", "".join(lines)):
             raise ValueError("it needs the columns `name` and `value`, or `name`, `r`, `g` and `b`")
     except (ValueError, IndexError) as error:
-        raise DataError(f"{file} cannot be read as a class list ({error}). Mend it.") from None
+        raise DataError(f"{file} cannot be read as a class list ({error}). Fix it.") from None
     counts_from_zero = table and [entry.value for entry in table] == list(range(len(table)))
     # Outside masks, other numbers are part of the names, as in `30 km/h`.
     if table and (counts_from_zero or (for_masks and _is_table_of_values(table, lines))):
@@ -102,11 +121,76 @@ def _table(lines: list[str]) -> list[ClassEntry]:
             position if len(row.numbers) == 3 else row.numbers[0],
             _packed(row.numbers[-3:]) if len(row.numbers) > 1 else None,
         )
-        for position, row in enumerate(read_table(lines))
+        for position, row in enumerate(_rows(lines))
     ]
 
 
 def _packed(rgb: list[int]) -> int:
-    if not all(0 <= band <= 255 for band in rgb):
+    if not all(0 <= channel <= 255 for channel in rgb):
         raise ValueError(f"the colour {rgb} is not from 0 to 255")
     return int.from_bytes(bytes(rgb), "big")
+
+
+def _rows(lines: list[str]) -> list[_Row]:
+    """The rows, or none if this is a plain list of names. Raises ValueError for a bad row."""
+    for position, line in enumerate(lines):
+        for separator in _SEPARATORS:
+            if columns := _columns(_split(line, separator)):
+                below = (_split(each, separator) for each in lines[position + 1 :])
+                return [_row_under(columns, cells) for cells in below if any(cells)]
+    rows = [_row_of(line) for line in lines]
+    shapes = {len(row.numbers) for row in rows}
+    is_table = len(shapes) == 1 and shapes <= {1, 3, 4} and all(row.name for row in rows)
+    return rows if is_table else []
+
+
+def _split(line: str, separator: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+    return [cell.strip() for cell in cells]
+
+
+def _columns(cells: list[str]) -> dict[str, int]:
+    """Where each field is, if these are the headings of a table."""
+    words = [loose(cell) for cell in cells]
+    found = {
+        field: next(words.index(word) for word in spellings if word in words)
+        for field, spellings in _HEADINGS.items()
+        if set(words) & set(spellings)
+    }
+    return found if "name" in found and len(found) > 1 else {}
+
+
+def _row_under(columns: dict[str, int], cells: list[str]) -> _Row:
+    try:
+        fields = {field: cells[column] for field, column in columns.items()}
+        numbers = [int(number(fields["value"]))] if "value" in fields else []
+        if fields.keys() & {"red", "green", "blue"}:
+            numbers += [int(number(fields[channel])) for channel in ("red", "green", "blue")]
+        elif "hex" in fields:
+            numbers += _numbers_in(re.sub(r"[(),\[\]]", " ", fields["hex"]).strip())
+        if not fields["name"] or len(numbers) not in (1, 3, 4):
+            raise ValueError("it needs a name, and a value or a colour")
+    except (IndexError, KeyError):
+        raise ValueError(f"the row {','.join(cells)!r} lacks a column") from None
+    except ValueError as error:
+        raise ValueError(f"in the row {','.join(cells)!r}, {error}") from None
+    return _Row(fields["name"], numbers)
+
+
+def _row_of(line: str) -> _Row:
+    """Without headings, what looks like a number is one."""
+    if separator := next((mark for mark in _SEPARATORS if mark in line), None):
+        cells = _split(line, separator)
+    elif match := _NUMBERS_FIRST.fullmatch(line) or _NUMBERS_LAST.fullmatch(line):
+        cells = [cell.strip(" :.=") for cell in match.groups()]
+    else:
+        cells = re.split(r"\s+(?=#)", line)
+    name = ", ".join(cell for cell in cells if cell and not _numbers_in(cell))
+    return _Row(name, [value for cell in cells for value in _numbers_in(cell)])
+
+
+def _numbers_in(cell: str) -> list[int]:
+    if _HEX_COLOUR.fullmatch(cell):
+        return list(bytes.fromhex(cell[1:]))
+    parts = cell.split()
+    return [int(float(part)) for part in parts] if all(map(_INTEGER.fullmatch, parts)) else []

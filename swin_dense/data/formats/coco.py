@@ -5,9 +5,8 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from swin_dense.errors import DataError
-from swin_dense.images import rle
-
+from ...errors import DataError
+from ...images import rle
 from .. import geometry
 from ..description import DETECTION, IGNORED_LABEL, TEST, TRAIN, Dataset, Instance, Outline, Sample
 from ..folder import Folder
@@ -52,7 +51,7 @@ def read_coco(folder: Folder) -> Dataset | None:
                 samples = _read_file(file, files[file], split, folder, dataset)
             except MALFORMED as error:
                 raise DataError(
-                    f"{file} is not valid COCO JSON: {cause_of(error)}. Mend it or export it again."
+                    f"{file} is not valid COCO JSON: {cause_of(error)}. Fix it or export it again."
                 ) from None
             for sample in samples:
                 if (other := sources.setdefault(sample.image, file)) != file:

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from swin_dense.errors import DataError
-
+from ...errors import DataError
 from ..description import Sample
 from ..folder import Folder
 from ..problems import ERROR, Kind, Problems
 
-BAD_LABEL = Kind(ERROR, "Labels that cannot be read", "Mend them, or export the dataset again.")
+BAD_LABEL = Kind(ERROR, "Labels that cannot be read", "Fix them, or export the dataset again.")
 MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError)
 
 

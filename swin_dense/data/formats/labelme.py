@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from swin_dense.images import rle
-
+from ...images import rle
 from ...outputs import claim_output
 from .. import geometry
 from ..description import DETECTION, Dataset, Instance, Polygon, Rle, Sample

@@ -3,13 +3,12 @@
 from pathlib import Path
 from xml.etree import ElementTree
 
-from swin_dense.errors import DataError
-
+from ...errors import DataError
+from ...progress import tracked
 from .. import geometry
 from ..description import DETECTION, Dataset, Instance
 from ..folder import Folder
 from ..names import class_name
-from ..progress import tracked
 from ..text import flag, number, read_bytes, stated_size
 from .class_lists import declare_classes
 from .faults import BAD_LABEL, reporting
@@ -27,7 +26,7 @@ def read_voc(folder: Folder) -> Dataset | None:
         return None
     namesakes = Namesakes(folder)
     samples, broken = [], []
-    for file in tracked(files, "Reading labels"):
+    for file in tracked(files, "Reading labels", len(files)):
         try:
             root = _parse(file)
         except DataError as error:

@@ -4,13 +4,12 @@ import re
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from swin_dense.errors import DataError
-
+from ...errors import DataError
+from ...progress import tracked
 from ..description import DETECTION, IGNORED_LABEL, TEST, TRAIN, VAL, Dataset, Instance, Sample
 from ..folder import Folder
 from ..names import class_name, fold, holds_labels, is_only_a_split, split_named
 from ..problems import NOTE, WARNING, Kind
-from ..progress import tracked
 from ..text import number, read_lines, read_yaml
 from .class_lists import find_class_list, is_class_list
 from .faults import BAD_LABEL, reporting
@@ -40,7 +39,7 @@ def read_yolo(folder: Folder) -> Dataset | None:
         return None
 
     samples = []
-    for file, image in tracked(list(images.items()), "Reading labels"):
+    for file, image in tracked(images.items(), "Reading labels", len(images)):
         if image or (file.parent in label_folders and _is_label_file(file)):
             samples.append(sample := sample_for(image, file, folder))
             sample.relative = True
@@ -88,7 +87,7 @@ def _names(file: Path, settings: dict[str, Any]) -> dict[int, str]:
     if isinstance(listed, str) or not all(
         str(key).isdecimal() and isinstance(name, str) and class_name(name) for key, name in pairs
     ):
-        raise DataError(f"{file}: `names` is not a list of names, nor names by number. Mend it.")
+        raise DataError(f"{file}: `names` is not a list of names, nor names by number. Fix it.")
     return dict(sorted((int(key), class_name(name)) for key, name in pairs))
 
 

@@ -5,14 +5,13 @@ from pathlib import Path
 
 from PIL import Image
 
-from swin_dense.errors import DataError
-from swin_dense.images import read_image, rle
-from swin_dense.images.drawing import draw_caption, draw_instances, draw_label_map
-
-from ..outputs import OUTPUT_MARKER, claim_output
-from .description import DETECTION, SEGMENTATION, Dataset, Sample
+from ..errors import DataError
+from ..images import read_image, rle
+from ..images.drawing import draw_caption, draw_instances, draw_label_map
+from ..outputs import OUTPUT_MARKER, OwnFiles, claim_output
+from ..progress import tracked
+from .description import DETECTION, SEGMENTATION, Dataset, Sample, spread
 from .label_maps import label_map_record, read_label_map
-from .progress import tracked
 
 _MAX_SIDE = 2048
 
@@ -28,11 +27,15 @@ def require_own_folder(out: Path, root: Path) -> None:
 def draw_labels(dataset: Dataset, out: Path, limit: int) -> int:
     """Write `out/SPLIT/NAME.jpg` for up to `limit` images a split, and return how many."""
     claim_output(out)
+    own = OwnFiles(out, "check")
+    unrecorded = [entry.name for entry in out.glob(".swin-dense-*")] == [OUTPUT_MARKER]
+    own.remove_all()
     index = {name: position for position, name in enumerate(dataset.classes)}
     drawn = 0
     for split, samples in dataset.splits().items():
         names: Counter[str] = Counter()
-        for sample in tracked(samples[:: -(-len(samples) // limit)], f"Drawing {split}"):
+        chosen = spread(samples, limit)
+        for sample in tracked(chosen, f"Drawing {split}", len(chosen)):
             try:
                 picture = _picture(sample, dataset, index)
             except DataError:
@@ -40,8 +43,11 @@ def draw_labels(dataset: Dataset, out: Path, limit: int) -> int:
             stem = sample.image.stem
             names[stem.casefold()] += 1
             repeat = f"~{names[stem.casefold()]}" if names[stem.casefold()] > 1 else ""
-            (out / split).mkdir(exist_ok=True)
-            picture.save(out / split / f"{stem}{repeat}.jpg", quality=90)
+            name = f"{split}/{stem}{repeat}.jpg"
+            if unrecorded:  # pictures from a version that kept no checksums
+                own.adopt([name])
+            with own.writing(name) as partial:
+                picture.save(partial, "JPEG", quality=90)
             drawn += 1
     return drawn
 

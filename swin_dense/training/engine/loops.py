@@ -27,6 +27,8 @@ class _Stepping:
     val_interval: int
     _iter: int
     max_iters: int
+    stop_training: bool
+    stop_reason = "a hook asked for it"  # set together with `stop_training`
     _bad_steps = 0
     _first_bad = ""
 
@@ -48,8 +50,21 @@ class _Stepping:
                     f"To continue, run it again with {option('resume', True)}."
                 )
                 raise Stopped(stop.signal, message if is_main_process() else "") from None
+            if self.stop_training and self._iter < self.max_iters:
+                self._stop_early()
         self.runner.call_hook("after_train")
         return self.runner.model
+
+    def _stop_early(self) -> None:
+        runner = self.runner
+        saved = runner.save_progress(epoch_is_done=runner.counts_epochs)
+        runner.stopped_early = (
+            f"Stopped early, after step {self._iter} of {self.max_iters}: {self.stop_reason}. "
+            f"Saved {saved}."
+        )
+        if best := runner.best_checkpoint:
+            runner.stopped_early += f" The best checkpoint is {best}."
+        _log.info(runner.stopped_early)
 
     def _train(self) -> None:
         raise NotImplementedError

@@ -3,6 +3,8 @@
 import logging
 from typing import Any
 
+from ...errors import CheckpointError
+from ...messages import option
 from ...weights import Checkpoint, to_plain
 
 _log = logging.getLogger("swin_dense")
@@ -23,12 +25,17 @@ def restore_training_state(runner: Any, checkpoint: Checkpoint) -> None:
     state, loop, wrapper = checkpoint.extra, runner.train_loop, runner.optim_wrapper
     loop._epoch, loop._iter = _position(runner, checkpoint)
     fresh = [{k: v for k, v in group.items() if k != "params"} for group in wrapper.param_groups]
+    if len(state["optimizer"]["param_groups"]) != len(wrapper.optimizer.param_groups):
+        raise CheckpointError(
+            f"Cannot resume from {checkpoint.path}: its optimizer groups the parameters otherwise. "
+            f"Repeat that run's settings, or start a new run from it with {option('load_from')}."
+        )
     wrapper.load_state_dict(dict(state["optimizer"]))
     if state["loss_scaler"]:
         runner.precision.scaler.load_state_dict(state["loss_scaler"])
 
     schedulers = runner.param_schedulers or ()
-    if state["schedule"] == _schedule(runner):
+    if state["schedule"] == _schedule(runner) and _rates(fresh) == _rates(wrapper.param_groups):
         for scheduler, saved in zip(schedulers, state["param_schedulers"], strict=True):
             scheduler.load_state_dict(saved)
         return
@@ -56,6 +63,12 @@ def _schedule(runner: Any) -> dict[str, Any]:
             lr_scale=runner.lr_scale,
         )
     )
+
+
+def _rates(groups: list[dict[str, Any]]) -> list[float | None]:
+    """What `paramwise_cfg` made of each layer, before any scheduler."""
+    keys = ("lr", "weight_decay")
+    return [group.get(f"initial_{key}", group.get(key)) for group in groups for key in keys]
 
 
 def _position(runner: Any, checkpoint: Checkpoint) -> tuple[int, int]:

@@ -1,6 +1,6 @@
 """mmengine's Runner with our checkpoints, exact resume, and DDP and AMP on any device.
 
-Beyond mmengine's keys, it reads `task`, `class_names`, `amp` and `accumulate` from the config.
+Beyond mmengine's keys, it reads `task`, `class_names`, `amp`, `accumulate` and `log_to`.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from mmengine.device import get_device
 from mmengine.dist import all_reduce, barrier, broadcast, master_only
-from mmengine.hooks import EarlyStoppingHook, EMAHook, Hook
+from mmengine.hooks import EarlyStoppingHook, EMAHook, Hook, LoggerHook
 from mmengine.model import MMDistributedDataParallel, revert_sync_batchnorm
 from mmengine.runner import Runner
 from torch import nn
@@ -23,18 +23,27 @@ from torch.utils.data import DataLoader
 from ...config.walk import type_name
 from ...errors import ConfigError, DataError, Stopped
 from ...messages import option
+from ...openmmlab.findings import findings_of
 from ...weights import load_model_weights, read_checkpoint, write_checkpoint
+from .averaging import AveragingHook, drop_average
 from .batches import StepBatches
+from .early_stopping import ResumableEarlyStoppingHook
+from .loggers import open_loggers
 from .loops import EpochLoop, StepLoop
 from .precision import Precision
 from .resuming import restore_training_state, training_state
-from .saving import SafeCheckpointHook, save_latest
+from .saving import SafeCheckpointHook, add_thresholds, save_latest
 from .signals import StopRequest, start_worker
 from .step import running_statistics
 
 _log = logging.getLogger("swin_dense")
 
 _LOOPS = {"EpochBasedTrainLoop": EpochLoop, "IterBasedTrainLoop": StepLoop}
+_HOOKS = {
+    "CheckpointHook": SafeCheckpointHook,
+    "EarlyStoppingHook": ResumableEarlyStoppingHook,
+    "EMAHook": AveragingHook,
+}
 # A checkpoint's `state_dict` is the average already, and a test has no training to stop.
 _FOR_TRAINING = (EMAHook, EarlyStoppingHook)
 _ON_CTRL_C = "Stopping after this step. Ctrl-C again stops at once, without saving."
@@ -63,25 +72,38 @@ class _DuringValidation(Hook):
 
     def after_val_epoch(self, runner: Any, metrics: dict | None = None) -> None:
         runner.metrics = dict(metrics or {})
+        findings = findings_of(runner.val_evaluator)
+        runner.thresholds = {runner.iter: findings.thresholds} if findings else {}
+        if findings and findings.thresholds:
+            add_thresholds(runner, findings.thresholds)
 
 
 class DenseRunner(Runner):
     metrics: dict | None = None  # of the latest validation
+    stopped_early: str | None = None  # when and why
     lr_scale = 1.0
 
     def __init__(self, model: Any, *args: Any, **kwargs: Any) -> None:
         self.stop_request = StopRequest(_ON_CTRL_C)
         self.trains = kwargs.get("train_cfg") is not None
+        self.thresholds: dict[int, dict] = {}  # of the latest validation, under its step
         self._loaders: list[DataLoader] = []
+        self._loggers: list[Any] = []
         if kwargs.get("load_from"):  # nothing is downloaded only to be overwritten
             backbone = model.get("module", model)["backbone"]
             backbone.pop("pretrained", None)
             backbone["init_cfg"] = None
-        super().__init__(model, *args, **kwargs)
+        with self._closing():
+            super().__init__(model, *args, **kwargs)
         self.precision = Precision(self.cfg.get("amp"))
         self.register_custom_hooks([_ShareStatistics(), _DuringValidation()])
         if not self.trains:
             self.hooks[:] = [hook for hook in self.hooks if not isinstance(hook, _FOR_TRAINING)]
+        if sum(isinstance(hook, EMAHook) for hook in self.hooks) > 1:
+            raise ConfigError(f"The config has two EMA hooks. Remove one, or {option('ema')}.")
+        for hook in self.hooks:
+            if self._loggers and isinstance(hook, LoggerHook):
+                hook.log_metric_by_epoch = False  # scores and losses share one axis
 
     @property
     def bare_model(self) -> Any:
@@ -118,6 +140,14 @@ class DenseRunner(Runner):
         self._loaders.append(loader)
         return loader
 
+    def build_visualizer(self, visualizer: Any = None) -> Any:
+        if self.trains and self.cfg.get("log_to"):
+            self._loggers = open_loggers(self.cfg.log_to, self.work_dir)
+            visualizer = dict(visualizer or dict(type="Visualizer"))
+            backends = visualizer.get("vis_backends") or [dict(type="LocalVisBackend")]
+            visualizer["vis_backends"] = [*backends, *self._loggers]
+        return super().build_visualizer(visualizer)
+
     def build_evaluator(self, evaluator: Any) -> Any:
         built = super().build_evaluator(evaluator)
         for metric in built.metrics:
@@ -140,8 +170,8 @@ class DenseRunner(Runner):
         return (EpochLoop if loop.get("by_epoch") else kind)(self, batches, **settings)
 
     def register_hook(self, hook: Any, priority: Any = None) -> None:
-        if isinstance(hook, dict) and type_name(hook) == "CheckpointHook":
-            hook = {**hook, "type": SafeCheckpointHook}
+        if isinstance(hook, dict) and type_name(hook) in _HOOKS:
+            hook = {**hook, "type": _HOOKS[type_name(hook)]}
         super().register_hook(hook, priority)
 
     def scale_lr(self, optim_wrapper: Any, auto_scale_lr: dict | None = None) -> None:
@@ -164,8 +194,12 @@ class DenseRunner(Runner):
         """mmengine leaves workers running, and after an error also loggers open."""
         try:
             yield
-        except BaseException:
-            self.visualizer.close()
+        except BaseException as error:
+            interrupted = isinstance(error, Stopped | KeyboardInterrupt)
+            for logger in self._loggers:
+                logger.status = "KILLED" if interrupted else "FAILED"
+            if hasattr(self, "visualizer"):
+                self.visualizer.close()
             raise
         finally:
             for loader in self._loaders:
@@ -177,6 +211,8 @@ class DenseRunner(Runner):
         checkpoint = read_checkpoint(self.cfg.load_from)
         content = dict(checkpoint.extra, state_dict=checkpoint.state_dict, meta=checkpoint.meta)
         self.call_hook("after_load_checkpoint", checkpoint=content)
+        if self.cfg.get("resume") and not any(isinstance(hook, EMAHook) for hook in self.hooks):
+            drop_average(content)
         checkpoint = replace(checkpoint, state_dict=content["state_dict"])
         if self.cfg.get("resume"):
             self.bare_model.load_state_dict(checkpoint.state_dict)
@@ -187,11 +223,13 @@ class DenseRunner(Runner):
                 self.bare_model, checkpoint, fine_tune=self.trains, classes=self.cfg.class_names
             )
 
-    def save_progress(self) -> Path:
+    def save_progress(self, epoch_is_done: bool = False) -> Path:
         """A checkpoint of this very step, on the disk before any rank continues."""
         meta = dict(epoch=self.epoch, iter=self.iter)
-        keep = self._checkpoint_hook.max_keep_ckpts if self._checkpoint_hook else -1
-        path = save_latest(self, f"iter_{self.iter}.pth", meta, keep)
+        hook, name = self._checkpoint_hook, f"iter_{self.iter}.pth"
+        if epoch_is_done and hook and hook.by_epoch:
+            name = f"epoch_{self.epoch}.pth"
+        path = save_latest(self, name, meta, hook.max_keep_ckpts if hook else -1)
         barrier()
         return path
 
@@ -215,6 +253,7 @@ class DenseRunner(Runner):
         self.call_hook("before_save_checkpoint", checkpoint=content)
         write_checkpoint(
             Path(out_dir, filename),
+            validation=self.thresholds.get(content["meta"]["iter"]),
             state_dict=content.pop("state_dict"),
             meta=content.pop("meta"),
             classes=self.cfg.class_names,

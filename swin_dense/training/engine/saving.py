@@ -11,7 +11,7 @@ from mmengine.hooks import CheckpointHook
 from ...errors import CheckpointError, ConfigError
 from ...messages import option
 from ...outputs import atomic_file
-from ...weights import list_checkpoints, read_checkpoint
+from ...weights import list_checkpoints, read_checkpoint, write_checkpoint
 
 
 def save_latest(runner: Any, name: str, meta: dict[str, int], keep: int, **options: Any) -> Path:
@@ -25,6 +25,16 @@ def save_latest(runner: Any, name: str, meta: dict[str, int], keep: int, **optio
         for old in list_checkpoints(folder)[max(keep, 2) :] if keep > 0 else []:
             old.unlink()
     return folder / name
+
+
+def add_thresholds(runner: Any, thresholds: dict[str, Any]) -> None:
+    """A step's checkpoint is saved before its validation, which may fail or be killed."""
+    names = [f"iter_{runner.iter}.pth", *[f"epoch_{runner.epoch}.pth"] * runner.counts_epochs]
+    for path in filter(Path.is_file, (Path(runner.work_dir, name) for name in names)):
+        saved: Any = read_checkpoint(path)
+        if saved.validation != thresholds:
+            parts = ("state_dict", "classes", "task", "config", "meta", "extra")
+            write_checkpoint(path, **{p: getattr(saved, p) for p in parts}, validation=thresholds)
 
 
 class SafeCheckpointHook(CheckpointHook):

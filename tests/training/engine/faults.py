@@ -22,6 +22,9 @@ class Fault(Hook):
         if runner.iter + 1 in self.steps and get_rank() == self.rank:
             getattr(self, self.what)(runner, data_batch)
 
+    def signal_in_validation(self, runner, batch):
+        self.before_val_iter = lambda *_, **__: signal.raise_signal(signal.SIGTERM)
+
     def kill(self, runner, batch):
         os.kill(os.getpid(), signal.SIGKILL)
 

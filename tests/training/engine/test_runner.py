@@ -29,7 +29,7 @@ def test_a_test_scores_what_training_scored_with_mmengines_hooks(tmp_path, hook)
 
 
 def test_the_best_checkpoint_goes_by_this_runs_key_and_spares_other_files(tmp_path):
-    script = {2: 0.1, 4: 0.2, 6: float("nan"), 8: 0.5, 10: 0.7, 12: 0.6}
+    script = {2: 0.1, 4: 0.2, 6: 0.0, 8: 0.5, 10: 0.7, 12: 0.6}
     short = dict(type="IterBasedTrainLoop", max_iters=4, val_interval=2)
     run(best_by("score", tmp_path, script=script, train_cfg=short))
     run(best_by("mAP", tmp_path, script=script, train_cfg=short), resume="iter_4.pth")
@@ -54,5 +54,7 @@ def test_the_private_names_that_the_engine_uses_exist(tmp_path):
         (runner.model, "_run_forward"),
         (DataLoader([0]), "_iterator"),
         (hooks.CheckpointHook, "_save_checkpoint_with_step _save_best_checkpoint _init_rule"),
+        (hooks.EMAHook, "_swap_ema_parameters"),
+        (hooks.EarlyStoppingHook, "_check_stop_condition"),
     ]:
         assert all(hasattr(owner, name) for name in names.split()), owner

@@ -8,8 +8,8 @@ from mmengine.model import BaseModel
 from mmengine.registry import DATASETS, METRICS, MODELS
 from torch import nn
 
-import swin_dense.openmmlab  # noqa: F401
 import tests.training.engine.faults  # noqa: F401
+from swin_dense.openmmlab.findings import Findings
 from swin_dense.training.engine.runner import DenseRunner
 from swin_dense.training.isolation import isolated
 
@@ -41,7 +41,7 @@ class ToyModel(BaseModel):
 
 @METRICS.register_module(force=True)
 class ToyMetric(BaseMetric):
-    """`score` falls with the error. `mAP` is what `script` lists for the step."""
+    """`score` falls with the error. `script` lists each step's `mAP`, and threshold."""
 
     default_prefix = ""
 
@@ -56,6 +56,7 @@ class ToyMetric(BaseMetric):
         scores = dict(score=-sum(results))
         if self.script:
             scores["mAP"] = self.script[MessageHub.get_current_instance().get_info("step")]
+            self.findings = Findings([], {}, [], thresholds=dict(score_thr=scores["mAP"]))
         return scores
 
 

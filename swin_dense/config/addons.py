@@ -1,0 +1,84 @@
+"""Options that any recipe can take: weight averaging, early stopping, layer rates and loggers."""
+
+from collections.abc import Sequence
+
+from mmengine.config import Config
+
+from ..errors import ConfigError
+from ..messages import option, require_extra
+from .walk import type_name
+
+LOGGERS = ("tensorboard", "mlflow", "wandb")
+
+
+def use_ema(cfg: Config) -> None:
+    """Average over about the last tenth of the steps so far, and at most the last 5,000."""
+    if _hook(cfg, "EMAHook") is None:
+        _add_hook(
+            cfg,
+            "ema",
+            type="EMAHook",
+            ema_type="MomentumAnnealingEMA",  # step n weighs max(momentum, gamma / (gamma + n))
+            gamma=9,
+            momentum=2e-4,
+            update_buffers=True,
+        )
+
+
+def stop_early(cfg: Config, patience: int, key: str) -> None:
+    """Stop after `patience` validations in a row without a better `key`."""
+    if not cfg.get("val_dataloader"):
+        raise ConfigError(f"{option('patience')} needs validation, which this config lacks.")
+    if (hook := _hook(cfg, "EarlyStoppingHook")) is not None:
+        hook["patience"] = patience
+    else:  # mmengine's own `min_delta` is ten points of mAP, and at 0 a tie counts as better
+        settings = dict(monitor=key, patience=patience, min_delta=1e-9)
+        _add_hook(cfg, "early_stopping", type="EarlyStoppingHook", **settings)
+
+
+def patience_of(cfg: Config) -> int | None:
+    hook = _hook(cfg, "EarlyStoppingHook")
+    return None if hook is None else hook.get("patience", 5)
+
+
+def decay_by_layer(cfg: Config, rate: float) -> None:
+    """Each block of the backbone learns at `rate` times the rate of the one after it."""
+    if not 0 < rate <= 1:
+        raise ConfigError(f"{option('layer_decay', rate)} must be above 0 and at most 1.")
+    _set_rates(cfg, layer_decay=rate)
+
+
+def slow_backbone(cfg: Config, factor: float) -> None:
+    """Multiply the backbone's rates, and leave what `custom_keys` says of its weight decay."""
+    _set_rates(cfg, backbone_lr_mult=factor)
+
+
+def log_to(cfg: Config, names: Sequence[str]) -> None:
+    for name in names:
+        if name not in LOGGERS:
+            raise ConfigError(f"{option('log_to', name)} is none of {', '.join(LOGGERS)}.")
+        if name != "tensorboard":
+            require_extra(name, option("log_to", name), name)
+    cfg.log_to = list(dict.fromkeys([*(cfg.get("log_to") or ()), *names]))
+
+
+def _set_rates(cfg: Config, **settings: float) -> None:
+    wrapper, ours = cfg.optim_wrapper, "LayerRateConstructor"
+    if wrapper.get("constructor", ours) not in (ours, "DefaultOptimWrapperConstructor"):
+        raise ConfigError(
+            f"The config's own {wrapper['constructor']} sets each layer's learning rate. "
+            "Give the rates in its `paramwise_cfg`, or remove it."
+        )
+    wrapper.update(
+        constructor=ours, paramwise_cfg={**(wrapper.get("paramwise_cfg") or {}), **settings}
+    )
+
+
+def _hook(cfg: Config, kind: str) -> dict | None:
+    hooks = [*(cfg.get("default_hooks") or {}).values(), *(cfg.get("custom_hooks") or ())]
+    return next((hook for hook in hooks if hook and type_name(hook) == kind), None)
+
+
+def _add_hook(cfg: Config, name: str, **settings: object) -> None:
+    """By name, so that it outlives a new list of `custom_hooks`, and its values can be set."""
+    cfg.default_hooks = {**(cfg.get("default_hooks") or {}), name: settings}

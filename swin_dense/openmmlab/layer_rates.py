@@ -1,0 +1,45 @@
+"""Lower learning rates for the backbone, and for its earlier layers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from mmengine.optim import DefaultOptimWrapperConstructor
+from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS
+from torch import Tensor, nn
+
+from ..errors import ConfigError
+
+
+@OPTIM_WRAPPER_CONSTRUCTORS.register_module()
+class LayerRateConstructor(DefaultOptimWrapperConstructor):
+    """Adds `backbone_lr_mult` and `layer_decay` to `paramwise_cfg`, on top of its other settings.
+
+    `custom_keys` cannot do this: only the longest key that matches a parameter applies, so
+    "backbone" would bring back the weight decay that "norm" turns off.
+    """
+
+    def add_params(self, params: list[dict], module: Any, prefix: str = "", **kwargs: Any) -> None:
+        if any(parameter.requires_grad for parameter in module.parameters()):  # else: warnings
+            super().add_params(params, module, prefix, **kwargs)
+        if prefix:
+            return
+        factor = self.paramwise_cfg.get("backbone_lr_mult", 1.0)
+        factors = dict.fromkeys(module.backbone.parameters(), factor)
+        if (decay := self.paramwise_cfg.get("layer_decay", 1.0)) != 1:
+            for depth, layer in enumerate(reversed([*_layers(module.backbone)]), 1):
+                factors.update(dict.fromkeys(layer, factor * decay**depth))
+        for group in params:
+            group["lr"] = group.get("lr", self.base_lr) * factors.get(group["params"][0], 1.0)
+
+
+def _layers(backbone: nn.Module) -> Iterator[list[Tensor]]:
+    """The stem, then each block. Merging goes with the block before it, output norms with none."""
+    stages: Any = getattr(backbone, "stages", ())
+    if not stages or not all(hasattr(stage, "blocks") for stage in stages):
+        raise ConfigError(f"Layer-wise decay is for Swin, not for {type(backbone).__name__}.")
+    stem = ("patch_embed.", "absolute_pos_embed")
+    yield [parameter for name, parameter in backbone.named_parameters() if name.startswith(stem)]
+    for stage in stages:
+        for block in stage.blocks:
+            merging = stage.downsample if block is stage.blocks[-1] else None
+            yield [*block.parameters(), *(merging.parameters() if merging else ())]

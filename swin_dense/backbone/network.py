@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .. import weights
+from ..weights.architecture import Size, size_name
+from ..weights.pretrained_windows import windows_in
 from . import options as check
 from .attention import WindowAttention
 from .block import Block
 from .fast.strips import in_strips
-from .options import BACKENDS, SIZES, BlockOptions, refuse
+from .options import BACKENDS, BlockOptions, refuse
 from .patches import PatchEmbed, PatchMerging
 from .record import Workload
 from .variants import VARIANTS
@@ -42,8 +44,9 @@ class SwinDense(nn.Module):
             where they are not given.
         pretrained: Weights to load now: True for this size's ImageNet weights, or anything that
             `load_weights` takes. Those in `init_cfg` are loaded by `init_weights` instead.
-        variant: The member of the Swin family, a key of `variants.VARIANTS`.
-        pretrained_window_sizes: For V2, each stage's window when its weights were trained.
+        variant: "v1", "v2" or "mixer".
+        pretrained_window_sizes: For V2, each stage's window in pretraining. It is needed only
+            for weights that do not record it.
         backend: "auto" (the fastest proven path), "torch" (the portable fast path), "triton"
             (fused GPU kernels) or "reference" (the textbook form).
         shift_small_maps: False gives the official classifier's behaviour: on a map no larger
@@ -96,7 +99,8 @@ class SwinDense(nn.Module):
             refuse(name, value, f"there is no such argument; {remedy}")
         if check.checkpoint_from(init_cfg) is not None and pretrained not in (None, False):
             refuse("init_cfg", init_cfg, "`pretrained` names weights too; give only one of them")
-        size = check.size_of(arch, embed_dims, depths, num_heads)
+        self.variant = check.choice("variant", variant, tuple(VARIANTS))
+        size = check.size_of(arch, variant, embed_dims, depths, num_heads)
         stages = len(size.depths)
         patch_size = check.square("patch_size", patch_size)
         check.check_strides(strides, patch_size, stages)
@@ -116,10 +120,11 @@ class SwinDense(nn.Module):
         )
         outputs = range(stages) if out_indices is None else out_indices
 
-        self.arch = next((name for name, known in SIZES.items() if known == size), None)
-        self.variant = check.choice("variant", variant, tuple(VARIANTS))
-        self.pretrained_window_sizes = check.pretrained_windows(
-            pretrained_window_sizes, variant, stages
+        self.arch = size_name(size, variant)
+        # A classifier's window shrinks with the map, so there a 0 does not tell which it was.
+        own_window = options.window_size if options.shift_small_maps else 0
+        self.given_pretrained_windows = check.pretrained_windows(
+            pretrained_window_sizes, variant, stages, own_window
         )
         self.embed_dims, self.depths, self.num_heads = size.embed_dims, size.depths, size.num_heads
         self.window_size = options.window_size
@@ -147,7 +152,7 @@ class SwinDense(nn.Module):
         self.stages: Any = nn.ModuleList()
         for i, width in enumerate(self.num_features):
             first = sum(size.depths[:i])
-            options = replace(options, pretrained_window_size=self.pretrained_window_sizes[i])
+            options = replace(options, pretrained_window_size=self.given_pretrained_windows[i])
             blocks = [
                 parts.block(width, size.num_heads[i], j % 2 == 1, step * (first + j), options)
                 for j in range(size.depths[i])
@@ -241,18 +246,28 @@ class SwinDense(nn.Module):
         if self.absolute_pos_embed is not None:
             self.absolute_pos_embed.requires_grad_(False)
 
+    @property
+    def pretrained_window_sizes(self) -> tuple[int, ...] | None:
+        """V2's, as given or as loaded since."""
+        if self.variant != "v2":
+            return None
+        windows = windows_in(stage.blocks[0].attn.relative_coords_table for stage in self.stages)
+        return windows.pretrained if windows else None
+
     def load_pretrained(self, source: Any) -> None:
         """What `pretrained=source` does."""
         if source is True:
-            if self.arch is None:
-                cause = "ImageNet weights exist only for the sizes " + ", ".join(SIZES)
-                refuse("pretrained", True, f"{cause}; name a file for other widths and depths")
-            source = weights.imagenet_source(self.arch, self.window_size)
+            size = Size(self.embed_dims, self.depths, self.num_heads)
+            source = weights.imagenet_source(size, self.window_size, self.variant)
+            if source is None:
+                sizes = "the sizes tiny, small, base and large"
+                if self.variant == "mixer":
+                    sizes = "tiny with window_size=8, and base with window_size=7"
+                refuse("pretrained", True, f"ImageNet weights exist only for {sizes}; name a file")
         weights.load_weights(self, source)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         # Both torch and mmengine come through here, before they visit the children.
-        own_state = self.state_dict()
-        weights.remap_in_place(state_dict, prefix, own_state)
-        self._loaded |= any(prefix + key in state_dict for key in own_state)
+        weights.remap_in_place(state_dict, prefix, self)
+        self._loaded |= any(prefix + key in state_dict for key in self.state_dict())
         super()._load_from_state_dict(state_dict, prefix, *args)

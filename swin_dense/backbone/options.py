@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from ..errors import ConfigError
-from ..weights.architecture import SIZES, Size
+from ..weights.architecture import SIZES, Size, sizes_of
 
 BACKENDS = ("auto", "torch", "triton", "reference")
 ACTIVATIONS = ("GELU", "ReLU", "ReLU6", "LeakyReLU", "ELU", "SiLU", "Sigmoid", "Tanh")
@@ -91,9 +91,9 @@ def choice(name: str, value: Any, choices: Sequence[str]) -> str:
     return value
 
 
-def size_of(arch: str, embed_dims: Any, depths: Any, num_heads: Any) -> Size:
+def size_of(arch: str, variant: str, embed_dims: Any, depths: Any, num_heads: Any) -> Size:
     """The size called `arch`, with whatever is not None in place of its own values."""
-    named = SIZES[choice("arch", arch, tuple(SIZES))]
+    named = sizes_of(variant)[choice("arch", arch, tuple(SIZES))]
     size = Size(
         named.embed_dims if embed_dims is None else integer("embed_dims", embed_dims),
         named.depths if depths is None else integers("depths", depths),
@@ -109,14 +109,18 @@ def size_of(arch: str, embed_dims: Any, depths: Any, num_heads: Any) -> Size:
     return Size(size.embed_dims, size.depths, size.num_heads[:stages])
 
 
-def pretrained_windows(sizes: Any, variant: str, stages: int) -> tuple[int, ...]:
+def pretrained_windows(sizes: Any, variant: str, stages: int, own: int) -> tuple[int, ...]:
+    """Each stage's, or 0 where it is left to the weights. A given 0 becomes `own`, as upstream."""
     if sizes is None:
         return (0,) * stages
     if variant != "v2":
         refuse("pretrained_window_sizes", sizes, 'only variant="v2" has them')
-    if len(integers("pretrained_window_sizes", sizes, 0)) < stages:
-        refuse("pretrained_window_sizes", sizes, f"give one number for each of the {stages} stages")
-    return tuple(sizes[:stages])
+    if not isinstance(sizes, Sequence):
+        sizes = [sizes] * stages
+    sizes = integers("pretrained_window_sizes", sizes, 0)
+    if len(sizes) < stages or 1 in sizes:
+        refuse("pretrained_window_sizes", sizes, f"give 2 or more for each of the {stages} stages")
+    return tuple(size or own for size in sizes[:stages])
 
 
 def check_strides(strides: Any, patch_size: int, stages: int) -> None:

@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -26,15 +26,27 @@ SIZES = {  # arXiv 2103.14030, table 7
 }
 
 
+def sizes_of(variant: str) -> dict[str, Size]:
+    if variant != "mixer":
+        return SIZES
+    heads = (4, 8, 16, 32)  # 24 channels each, as in the first of the published tiny Mixers
+    return SIZES | {name: replace(SIZES[name], num_heads=heads) for name in ("tiny", "small")}
+
+
+def size_name(size: Size, variant: str) -> str | None:
+    return next((name for name, known in sizes_of(variant).items() if known == size), None)
+
+
 @dataclass(frozen=True)
 class Architecture:
+    variant: str
     width: int
     depths: tuple[int, ...]
     heads: tuple[int, ...]
-    window: int
+    window: int  # V2's parameters do not show it
 
     @classmethod
-    def of(cls, backbone: Mapping[str, Tensor]) -> "Architecture":
+    def of(cls, backbone: Mapping[str, Tensor], variant: str = "v1") -> "Architecture":
         """Read from tensors under our names. What an incomplete backbone does not show is 0."""
         depths: dict[int, int] = defaultdict(int)
         heads: dict[int, int] = defaultdict(int)
@@ -47,16 +59,25 @@ class Architecture:
             if key.endswith(TABLE):
                 heads[stage] = tensor.shape[-1]
                 window = max(window, window_of(tensor))
-            elif stage == 0 and key.endswith("attn.qkv.weight"):
+            elif key.endswith("attn.logit_scale"):
+                heads[stage] = len(tensor)
+            elif key.endswith("spatial_mlp.weight") and tensor.ndim == 3 and tensor.numel():
+                heads[stage], window = len(tensor) // tensor.shape[1], math.isqrt(tensor.shape[1])
+            elif stage == 0 and key.endswith("mlp.fc1.weight"):
                 width = tensor.shape[-1]
         stages = range(max(depths, default=-1) + 1)
-        return cls(width, tuple(depths[i] for i in stages), tuple(heads[i] for i in stages), window)
+        return cls(
+            variant,
+            width,
+            tuple(depths[i] for i in stages),
+            tuple(heads[i] for i in stages),
+            window,
+        )
 
     @property
     def size(self) -> str | None:
         """tiny, small, base or large, if it is one of the paper's."""
-        size = Size(self.width, self.depths, self.heads)
-        return next((name for name, known in SIZES.items() if known == size), None)
+        return size_name(Size(self.width, self.depths, self.heads), self.variant)
 
     @property
     def arguments(self) -> str:

@@ -15,19 +15,22 @@ from .adaptation import adapt, embedding_as_grid
 from .architecture import Architecture
 from .checkpoint import Checkpoint
 from .files import StateDict, read_file, tensors_in
-from .layouts import NATIVE
+from .layouts import COORDINATES, NATIVE
 from .load_report import LoadReport, summarise
 from .parsing import ParsedWeights, parse, parse_if_swin
+from .pretrained_windows import HINT, coordinates
 from .sources import find_checkpoint
 
 logger = logging.getLogger("swin_dense")
 
 _DENSE_HEADS = ("neck", "_head", "_heads")
+_VARIANT_NAMES = {"v1": "Swin V1", "v2": "Swin V2", "mixer": "Swin-Mixer"}
 _OUTPUT_NORM = re.compile(r"norm\d+\.")
 # The argument that adds or removes a layer, by the end of its keys.
 _SWITCHES = {
     "absolute_pos_embed": "use_abs_pos_embed",
     "attn.qkv.bias": "qkv_bias",
+    "attn.q_bias": "qkv_bias",
     "patch_embed.norm.bias": "patch_norm",
 }
 
@@ -53,16 +56,16 @@ def load_weights(net: nn.Module, source: str | os.PathLike[str] | Mapping[str, A
             "For a detector or a wrapped model, pass the backbone inside it."
         )
     if isinstance(source, Mapping):
-        name, content = "the state dict", source
+        name, path, content = "the state dict", None, source
     elif isinstance(source, (str, os.PathLike)):
-        name = os.fspath(source)
-        content = read_file(find_checkpoint(source))
+        name, path = os.fspath(source), find_checkpoint(source)
+        content = read_file(path)
     else:
         raise WeightsError(
             f"Weights come from a path, a hub id, a URL or a state dict, not a "
             f"{type(source).__name__}. For a model, pass its state_dict()."
         )
-    parsed = parse(tensors_in(content, name), name)
+    parsed = parse(tensors_in(content, name), name, path)
     fit = fit_backbone(parsed, net, name)
     net.load_state_dict(fit.tensors, strict=False)
 
@@ -88,25 +91,27 @@ def load_weights(net: nn.Module, source: str | os.PathLike[str] | Mapping[str, A
     return report
 
 
-def remap_in_place(
-    state_dict: MutableMapping[str, Any], prefix: str, own_state: Mapping[str, Tensor]
-) -> None:
+def remap_in_place(state_dict: MutableMapping[str, Any], prefix: str, net: Any) -> None:
     """Give the keys under `prefix` our names and order, for `_load_from_state_dict`.
 
-    `own_state` is the backbone's own state dict, without the prefix. Nothing is resized, and what
-    has no place in the backbone stays, so that torch reports misfits as it does for any module.
+    Nothing is resized, and what has no place in the backbone `net` stays, so that torch reports
+    misfits as it does for any module.
     """
     theirs = {
         key.removeprefix(prefix): value
         for key, value in state_dict.items()
         if key.startswith(prefix) and isinstance(value, Tensor)
     }
-    parsed = parse_if_swin(theirs, "the state dict")
+    parsed = parse_if_swin(theirs, "the state dict", variant=net.variant)
     if parsed is None:
         return
+    _check_variant(parsed, net, "the state dict")
     ours = parsed.backbone | parsed.strays | parsed.others
-    if "absolute_pos_embed" in ours and "absolute_pos_embed" in own_state:
-        shape = own_state["absolute_pos_embed"].shape
+    # Our own keys without the tables are only a part of a state dict, as strict=False allows.
+    if parsed.windows or (parsed.variant == "v2" and parsed.layout is not NATIVE):
+        ours |= _coordinates_for(net, parsed, "the state dict")
+    if "absolute_pos_embed" in ours and net.absolute_pos_embed is not None:
+        shape = net.absolute_pos_embed.shape
         ours["absolute_pos_embed"] = embedding_as_grid(ours["absolute_pos_embed"], shape)
     ours |= {f"{parsed.layout.classifier}.{k}": v for k, v in parsed.classifier.items()}
     if not any(key.startswith("norm") for key in parsed.backbone):
@@ -120,12 +125,24 @@ def remap_in_place(
 
 def backbone_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
     """The arguments of SwinDense that weights without a config imply."""
-    parsed = parse(checkpoint.state_dict, str(checkpoint.path))
-    check_whole(parsed, str(checkpoint.path))
-    tensors, size = parsed.backbone, Architecture.of(parsed.backbone)
+    name = str(checkpoint.path)
+    parsed = parse(checkpoint.state_dict, name, checkpoint.path)
+    check_whole(parsed, name)
+    if parsed.variant == "v2" and not parsed.windows:
+        raise WeightsError(
+            f"{name} holds Swin V2 weights, and does not say which windows they are for. Give a "
+            f"config whose backbone has `window_size` and `pretrained_window_sizes`. {HINT}"
+        )
+    return arguments_for(parsed)
+
+
+def arguments_for(parsed: ParsedWeights) -> dict[str, Any]:
+    tensors, size = parsed.backbone, Architecture.of(parsed.backbone, parsed.variant)
+    biases = ("attn.qkv.bias", "attn.q_bias", "spatial_mlp.bias")
     _, in_channels, patch_size, _ = tensors["patch_embed.proj.weight"].shape
     normed = [i for i in range(parsed.stages) if f"norm{i}.weight" in tensors]
     arguments = dict(
+        variant=parsed.variant,
         embed_dims=size.width,
         depths=size.depths,
         num_heads=size.heads,
@@ -134,9 +151,11 @@ def backbone_arguments(checkpoint: Checkpoint) -> dict[str, Any]:
         in_channels=in_channels,
         patch_size=patch_size,
         mlp_ratio=len(tensors["stages.0.blocks.0.mlp.fc1.weight"]) / size.width,
-        qkv_bias="stages.0.blocks.0.attn.qkv.bias" in tensors,
+        qkv_bias=any(f"stages.0.blocks.0.{bias}" in tensors for bias in biases),
         patch_norm="patch_embed.norm.weight" in tensors,
     )
+    if windows := parsed.windows:
+        arguments.update(window_size=max(windows.used), pretrained_window_sizes=windows.pretrained)
     if (embedding := tensors.get("absolute_pos_embed")) is not None:
         side = round(embedding.shape[1] ** 0.5)
         grid = embedding.shape[2:] if embedding.ndim == 4 else (side, side)
@@ -148,7 +167,7 @@ def is_swin_dense(net: object) -> bool:
     return isinstance(net, nn.Module) and "feeds_classifier" in vars(net)  # not a wrapper of one
 
 
-def fit_backbone(parsed: ParsedWeights, net: nn.Module, name: str) -> Fit:
+def fit_backbone(parsed: ParsedWeights, net: Any, name: str) -> Fit:
     """Only output norms and the position embedding may be absent; any other misfit is an error.
 
     A classifier's last norm goes into a `net` that feeds one. The dense recipes leave it out.
@@ -159,10 +178,11 @@ def fit_backbone(parsed: ParsedWeights, net: nn.Module, name: str) -> Fit:
         theirs = last_norm | theirs
     else:
         unused += [f"{parsed.layout.classifier_norm}.{kind}" for kind in parsed.classifier_norm]
-    model = Architecture.of(own)
-    _check_size(Architecture.of(theirs), model, name)
+    _check_variant(parsed, net, name)
+    model = Architecture.of(own, net.variant)
+    _check_size(Architecture.of(theirs, net.variant), model, name)
     unused += [key for key in theirs if key not in own and _is_dispensable(key, len(model.depths))]
-    _check_nothing_missing(theirs, own, name)
+    _check_nothing_missing(theirs, [key for key in own if not key.endswith(COORDINATES)], name)
     _check_nothing_extra([key for key in theirs if key not in own and key not in unused], name)
     _check_no_strays(parsed, name)
 
@@ -185,18 +205,23 @@ def fit_backbone(parsed: ParsedWeights, net: nn.Module, name: str) -> Fit:
             tensor, adapted[key] = adaptation
         tensors[key] = tensor
     check_values(tensors, name)
+    if net.variant == "v2":
+        tables = _coordinates_for(net, parsed, name)
+        tensors |= tables
+        if parsed.windows and (window := max(parsed.windows.used)) != net.window_size:
+            adapted |= dict.fromkeys(tables, f"redrawn from window {window} to {net.window_size}")
     return Fit(tensors, adapted, unused)
 
 
 def check_whole(parsed: ParsedWeights, name: str) -> None:
     """Refuse a backbone with gaps, where there is no model to compare it with."""
-    depths = [max(depth, 1) for depth in Architecture.of(parsed.backbone).depths]
-    optional: tuple[str, ...] = ("absolute_pos_embed", "attn.qkv.bias", "reduction.bias")
+    depths = [max(depth, 1) for depth in parsed.depths]
+    optional: tuple[str, ...] = ("absolute_pos_embed", "qkv.bias", "_bias", "reduction.bias")
     if "patch_embed.norm.weight" not in parsed.backbone:  # patch_norm=False
         optional += (".norm.weight", ".norm.bias")
     needed = [
         key
-        for key in NATIVE.keys(depths)
+        for key in NATIVE.keys(depths, parsed.variant)
         if not key.endswith(optional) and not key.startswith(f"stages.{len(depths) - 1}.down")
     ]
     outputs = {key.partition(".")[0] for key in parsed.backbone if _OUTPUT_NORM.match(key)}
@@ -216,6 +241,37 @@ def check_values(tensors: Mapping[str, Tensor], name: str) -> None:
             )
 
 
+def _coordinates_for(net: Any, parsed: ParsedWeights, name: str) -> StateDict:
+    """V2's tables for `net`'s window, scaled by the windows of the weights' pretraining."""
+    given = net.given_pretrained_windows
+    if not parsed.windows and not all(given):
+        raise WeightsError(
+            f"{name} holds Swin V2 weights, and does not say which windows they were pretrained "
+            f"with. Under others they would load, and give wrong features. Build the backbone with "
+            f"pretrained_window_sizes. {HINT}"
+        )
+    found = parsed.windows.pretrained if parsed.windows else given
+    if any(a and b and a != b for a, b in zip(found, given, strict=False)):
+        raise WeightsError(
+            f"{name} was pretrained with the windows {found}, and the backbone has "
+            f"pretrained_window_sizes={given}. Leave that argument out."
+        )
+    blocks = NATIVE.block_keys(net.depths[: len(found)], f"attn.{COORDINATES}")
+    return {
+        key: coordinates(net.window_size, found[stage] or given[stage] or net.window_size)
+        for stage, key, _ in blocks
+    }
+
+
+def _check_variant(parsed: ParsedWeights, net: Any, name: str) -> None:
+    if parsed.variant != net.variant:
+        raise WeightsError(
+            f"{name} holds {_VARIANT_NAMES[parsed.variant]} weights, and the model is "
+            f"{_VARIANT_NAMES[net.variant]}, whose blocks compute something else. "
+            f'Build it with variant="{parsed.variant}", or use other weights.'
+        )
+
+
 def _check_size(theirs: Architecture, model: Architecture, name: str) -> None:
     """Refuse another size by name. Absent blocks in an otherwise equal model are left to name."""
     stages = len(model.depths)
@@ -230,6 +286,11 @@ def _check_size(theirs: Architecture, model: Architecture, name: str) -> None:
         raise WeightsError(
             f"{name} holds weights of the wrong size: they are for {theirs}, and the model is "
             f"{model}. Use weights of the model's size, or build it with {theirs.arguments}."
+        )
+    if model.variant == "mixer" and theirs.window not in (0, model.window):
+        raise WeightsError(
+            f"{name} holds a Mixer with window {theirs.window}, whose weights fit no other. "
+            f"Build it with window_size={theirs.window}, not {model.window}."
         )
 
 

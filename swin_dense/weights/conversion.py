@@ -2,6 +2,8 @@
 
 import json
 import logging
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,12 +15,12 @@ from ..errors import CheckpointError, ConfigError
 from ..messages import option
 from ..outputs import OwnFiles
 from . import layouts
-from .architecture import Architecture, window_of
-from .backbone_loading import backbone_arguments, check_whole
+from .backbone_loading import arguments_for, check_whole
 from .checkpoint import Checkpoint, read_checkpoint, to_plain
 from .files import StateDict
-from .layouts import TABLE, Layout
+from .layouts import COORDINATES, Layout
 from .parsing import ParsedWeights, parse
+from .pretrained_windows import HINT, Windows, coordinates
 from .sources import HUB_FILES, SUFFIXES
 
 logger = logging.getLogger("swin_dense")
@@ -33,14 +35,22 @@ WRITABLE = {
         layouts.TRANSFORMERS,
     )
 }
+_MODEL_TYPES = {"v1": "swin", "v2": "swinv2"}  # transformers'
 _LIBRARY_OF_TASK = {"detection": "mmdet", "segmentation": "mmseg"}
 
 
-def convert(source: str, out: Path, target: str) -> Path:
+def convert(
+    source: str,
+    out: Path,
+    target: str,
+    *,
+    window_sizes: Sequence[int] | None = None,
+    pretrained_window_sizes: Sequence[int] | None = None,
+) -> Path:
     """Write `source` for `target`: one of the five layouts, or mmdet or mmseg for a whole model.
 
     For transformers, an `out` that is not a weights file's name is a folder for `from_pretrained`.
-    Returns the weights file that was written.
+    The windows are for V2 weights that do not record theirs. Returns the weights file.
     """
     is_folder = out.is_dir() or out.suffix not in SUFFIXES
     if is_folder and target != "transformers":
@@ -51,8 +61,10 @@ def convert(source: str, out: Path, target: str) -> Path:
         raise ConfigError(f"{path} is the source itself. Write the result to another file.")
     own_files = OwnFiles(path.parent, "convert")
     own_files.require_free([path.name, "config.json"] if is_folder else [path.name])
-    parsed = parse(checkpoint.state_dict, source)
+    parsed = parse(checkpoint.state_dict, source, checkpoint.path)
     check_whole(parsed, source)
+    if parsed.variant == "v2" or window_sizes or pretrained_window_sizes:
+        parsed = _with_windows(parsed, window_sizes, pretrained_window_sizes, source)
 
     layout = WRITABLE.get(target, layouts.OPENMMLAB)
     _check_expressible(parsed, layout, source)
@@ -63,19 +75,57 @@ def convert(source: str, out: Path, target: str) -> Path:
     else:
         state |= _heads_for(target, checkpoint, parsed)
         meta = _meta_of(checkpoint)
+    if parsed.windows and not is_folder and layout not in (layouts.OFFICIAL, layouts.TORCHVISION):
+        logger.warning(
+            "%s does not take V2's pretrained windows from a file. Build its model with "
+            "pretrained_window_sizes=%s.",
+            target,
+            parsed.windows.pretrained,
+        )
     with own_files.writing(path.name) as partial, partial.open("wb") as file:
         _save(file, path.suffix, state, layout, meta)
     if is_folder:
         with own_files.writing("config.json") as partial:
-            partial.write_text(json.dumps(_transformers_config(checkpoint, parsed), indent=2))
+            partial.write_text(
+                json.dumps(_transformers_config(parsed, checkpoint.classes), indent=2)
+            )
     return path
 
 
+def _with_windows(
+    parsed: ParsedWeights, used: Sequence[int] | None, pretrained: Sequence[int] | None, source: str
+) -> ParsedWeights:
+    both = f"{option('window_sizes')} and {option('pretrained_window_sizes')}"
+    if parsed.variant != "v2":
+        raise ConfigError(f"{both} are for Swin V2, and {source} is not. Leave them out.")
+    if known := parsed.windows:
+        if pretrained and tuple(pretrained) != known.pretrained:
+            raise ConfigError(
+                f"{source} was pretrained with the windows {known.pretrained}. "
+                f"Leave {option('pretrained_window_sizes')} out."
+            )
+        used, pretrained = used or known.used, known.pretrained
+    if not used or not pretrained:
+        raise ConfigError(
+            f"{source} holds Swin V2 weights, and does not say which windows they are for. Give "
+            f"{both}: each stage's window in the latest training, and in pretraining. {HINT}"
+        )
+    if min(len(used), len(pretrained)) < parsed.stages:
+        raise ConfigError(f"{both} need a number for each of {source}'s {parsed.stages} stages.")
+    windows = Windows(tuple(used[: parsed.stages]), tuple(pretrained[: parsed.stages]))
+    return replace(parsed, windows=windows)
+
+
 def _check_expressible(parsed: ParsedWeights, layout: Layout, source: str) -> None:
-    if "absolute_pos_embed" in parsed.backbone and layout in (layouts.TIMM, layouts.TORCHVISION):
+    if parsed.variant not in layout.variants:
         raise CheckpointError(
-            f"{source} has an absolute position embedding, and {layout.name}'s Swin has none. "
-            "Convert it to official, openmmlab or transformers."
+            f"{source} is a Swin-Mixer, which {layout.name} lacks. Convert it to official."
+        )
+    has_room = layout is layouts.OFFICIAL or _has_room_for_dense(layout, parsed)
+    if "absolute_pos_embed" in parsed.backbone and not has_room:
+        raise CheckpointError(
+            f"{source} has an absolute position embedding, and {layout.name}'s Swin has no place "
+            "for it. Convert it to official or openmmlab."
         )
     merges_bare = "stages.0.downsample.norm.weight" not in parsed.backbone and parsed.stages > 1
     if merges_bare and layout is not layouts.OPENMMLAB:
@@ -85,6 +135,13 @@ def _check_expressible(parsed: ParsedWeights, layout: Layout, source: str) -> No
         )
 
 
+def _has_room_for_dense(layout: Layout, parsed: ParsedWeights) -> bool:
+    """Whether the library's backbone is made for dense tasks, with a norm for each output."""
+    if layout in (layouts.OFFICIAL, layouts.TRANSFORMERS):
+        return parsed.variant == "v1"  # they have the others as classifiers only
+    return layout is layouts.OPENMMLAB
+
+
 def _warn_of_losses(parsed: ParsedWeights, layout: Layout) -> None:
     if parsed.others:
         logger.warning(
@@ -92,7 +149,7 @@ def _warn_of_losses(parsed: ParsedWeights, layout: Layout) -> None:
             ", ".join(dict.fromkeys(key.partition(".")[0] for key in parsed.others)),
             option("to", "mmdet"),
         )
-    if _has_pyramid(parsed) and layout in (layouts.TIMM, layouts.TORCHVISION):
+    if _has_pyramid(parsed) and not _has_room_for_dense(layout, parsed):
         logger.warning(
             "%s's Swin has no output norms but the last, so they are left out.", layout.name
         )
@@ -137,15 +194,19 @@ def _save(file: IO[bytes], suffix: str, state: StateDict, layout: Layout, meta: 
 
 def _backbone_in(layout: Layout, parsed: ParsedWeights) -> StateDict:
     """The backbone, with its norms and its linear classifier where the layout has room for them."""
-    state = _renamed(layout, parsed)
+    state = _renamed(layout, parsed) | _buffers(layout, parsed)
     if layout is layouts.OPENMMLAB:
         # mmdet's init_weights reads only keys with this prefix.
         return {f"backbone.{key}": value for key, value in (state | _output_norms(parsed)).items()}
     classifier = _layer(layout.classifier, parsed.classifier)
     last_norm = _layer(layout.classifier_norm, _last_norm(parsed))
-    pyramid = _output_norms(parsed) if _has_pyramid(parsed) else {}
+    dense = _has_pyramid(parsed) and _has_room_for_dense(layout, parsed)
+    pyramid = _output_norms(parsed) if dense else {}
     if layout is layouts.TRANSFORMERS:
-        state = {f"swin.{key}": value for key, value in (state | last_norm).items()}
+        state = {
+            f"{_MODEL_TYPES[parsed.variant]}.{key}": value
+            for key, value in (state | last_norm).items()
+        }
         for key, value in pyramid.items():
             stage, kind = key.removeprefix("norm").split(".")
             state[f"hidden_states_norms.stage{int(stage) + 1}.{kind}"] = value
@@ -169,20 +230,25 @@ def _output_norms(parsed: ParsedWeights) -> StateDict:
     return {key: value for norm in fresh for key, value in norm.items()} | norms
 
 
-def _transformers_config(checkpoint: Checkpoint, parsed: ParsedWeights) -> dict[str, Any]:
+def _transformers_config(parsed: ParsedWeights, classes: list[str] | None) -> dict[str, Any]:
     """The config.json that `from_pretrained` needs beside the weights."""
-    ours, norms, classes = backbone_arguments(checkpoint), _output_norms(parsed), checkpoint.classes
-    one_window = ours["window_size"] * ours["patch_size"] * 2 ** (parsed.stages - 1)
+    ours, norms = arguments_for(parsed), _output_norms(parsed)
+    last_map = ours["window_size"]
+    if parsed.windows:  # its V2 shifts only where `image_size` gives a map larger than the window
+        last_map = last_map + 1 if _has_pyramid(parsed) else parsed.windows.used[-1]
+    image_size = last_map * ours["patch_size"] * 2 ** (parsed.stages - 1)
     same = ("depths", "num_heads", "window_size", "patch_size", "mlp_ratio", "qkv_bias")
     config: dict[str, Any] = dict(
         {name: ours[name] for name in same},
-        model_type="swin",
+        model_type=_MODEL_TYPES[parsed.variant],
         embed_dim=ours["embed_dims"],
         num_channels=ours["in_channels"],
         use_absolute_embeddings="use_abs_pos_embed" in ours,
-        image_size=ours.get("pretrain_img_size", one_window),
+        image_size=ours.get("pretrain_img_size", image_size),
         out_features=[f"stage{i + 1}" for i in range(parsed.stages) if f"norm{i}.weight" in norms],
     )
+    if parsed.windows:
+        config.update(pretrained_window_sizes=parsed.windows.pretrained)
     if parsed.classifier:
         count = len(parsed.classifier["weight"])
         names = (
@@ -194,20 +260,38 @@ def _transformers_config(checkpoint: Checkpoint, parsed: ParsedWeights) -> dict[
 
 def _renamed(layout: Layout, parsed: ParsedWeights) -> StateDict:
     state: StateDict = {}
-    for ours, theirs in layout.keys(list(Architecture.of(parsed.backbone).depths)).items():
+    for ours, theirs in layout.keys(parsed.depths, parsed.variant).items():
         if (tensor := parsed.backbone.get(ours)) is None:
             continue
-        if layout.unfolds_patches and ".downsample." in ours:
+        if layout.reorders(ours, parsed.variant):
             tensor = layouts.to_unfold_order(tensor)
-        official_detector = layout is layouts.OFFICIAL and _has_pyramid(parsed)
+        official_detector = (
+            layout is layouts.OFFICIAL and _has_pyramid(parsed) and parsed.variant == "v1"
+        )
         if ours == "absolute_pos_embed" and tensor.ndim == 4 and not official_detector:
             tensor = tensor.flatten(2).transpose(1, 2)  # (1, C, H, W) -> (1, H*W, C)
         state.update(zip(theirs, tensor.chunk(len(theirs)), strict=True))
-        if ours.endswith(TABLE) and layout not in (layouts.TIMM, layouts.TRANSFORMERS):
-            index = _position_index(window_of(tensor))
-            key = theirs[0].replace(TABLE, "relative_position_index")
-            state[key] = index.flatten() if layout is layouts.TORCHVISION else index
+    for key in [key for key in state if key.endswith(".q_bias") and layout is layouts.TORCHVISION]:
+        query, value = state.pop(key), state.pop(key.replace("q_bias", "v_bias"))
+        state[key.replace("q_bias", "qkv.bias")] = torch.cat(
+            [query, torch.zeros_like(value), value]
+        )
     return state
+
+
+def _buffers(layout: Layout, parsed: ParsedWeights) -> StateDict:
+    """What the library derives from the window, and saves all the same."""
+    if parsed.variant == "mixer" or layout in (layouts.TIMM, layouts.TRANSFORMERS):
+        return {}
+    buffers, v2, largest = {}, parsed.windows, arguments_for(parsed)["window_size"]
+    torchvision = layout is layouts.TORCHVISION  # which has one window for all stages
+    for stage, _, (attention,) in layout.block_keys(parsed.depths, "attn"):
+        window = v2.used[stage] if v2 and not torchvision else largest
+        index = _position_index(window)
+        buffers[f"{attention}.relative_position_index"] = index.flatten() if torchvision else index
+        if v2:
+            buffers[f"{attention}.{COORDINATES}"] = coordinates(window, v2.pretrained[stage])
+    return buffers
 
 
 def _position_index(window: int) -> Tensor:

@@ -1,13 +1,29 @@
 """How each library names Swin's layers, as tables that are read in both directions."""
 
 import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from torch import Tensor
 
 TABLE = "relative_position_bias_table"
-BLOCK_LAYERS = ("norm1", "attn.qkv", "attn.proj", f"attn.{TABLE}", "norm2", "mlp.fc1", "mlp.fc2")
+COORDINATES = "relative_coords_table"
+
+
+def _affine(*layers: str) -> tuple[str, ...]:
+    return tuple(f"{layer}.{kind}" for layer in layers for kind in ("weight", "bias"))
+
+
+# Our keys for what mixes the tokens in a block. The first of a row is that variant's alone.
+MIXING_KEYS = {
+    "v1": (f"attn.{TABLE}", *_affine("attn.qkv", "attn.proj")),
+    "v2": (
+        *("attn.cpb_mlp.2.weight", *_affine("attn.cpb_mlp.0"), "attn.logit_scale"),
+        *("attn.qkv.weight", "attn.q_bias", "attn.v_bias", *_affine("attn.proj")),
+    ),
+    "mixer": _affine("spatial_mlp"),
+}
 
 
 @dataclass(frozen=True)
@@ -20,41 +36,51 @@ class Layout:
     stage_scale: int = 1
     block_offset: int = 0
     merge_offset: int = 0
+    v2_merge_offset: int = 0  # on top of merge_offset
     stem: str = "patch_embed.proj"
     stem_norm: str = "patch_embed.norm"
     position_embedding: str = "absolute_pos_embed"
     classifier_norm: str = "norm"
     classifier: str = "head"
-    # The layers of a block that are not named as ours. Several names are concatenated in order.
+    # What a block does not name as we do. The longest match wins; several names are concatenated.
     in_block: dict[str, tuple[str, ...]] = field(default_factory=dict)
     # OpenMMLab merges patches with nn.Unfold, which orders the 4C inputs by channel first.
     unfolds_patches: bool = False
+    variants: tuple[str, ...] = ("v1", "v2")
 
-    def names(self, depths: list[int]) -> dict[str, tuple[str, ...]]:
-        """Our name of each layer inside the stages, with this layout's name or names for it."""
-        names: dict[str, tuple[str, ...]] = {}
+    def in_a_block(self, key: str) -> tuple[str, ...]:
+        """This layout's name or names for one of our keys inside a block."""
+        matches = [ours for ours in self.in_block if f"{key}.".startswith(f"{ours}.")]
+        ours = max(matches, key=len, default=key)
+        return tuple(name + key.removeprefix(ours) for name in self.in_block.get(ours, (ours,)))
+
+    def block_keys(self, depths: Sequence[int], key: str) -> Iterator[tuple[int, str, list[str]]]:
+        """For each block: its stage, our full name for `key` in it, and this layout's names."""
         for stage, depth in enumerate(depths):
-            number = self.stage_scale * stage
+            number = self.stage_scale * stage + self.block_offset
             for block in range(depth):
-                theirs = self.block.format(stage=number + self.block_offset, block=block)
-                for layer in BLOCK_LAYERS:
-                    parts = self.in_block.get(layer, (layer,))
-                    ours = f"stages.{stage}.blocks.{block}.{layer}"
-                    names[ours] = tuple(f"{theirs}.{part}" for part in parts)
-            merge = self.merge.format(stage=number + self.merge_offset)
-            for layer in ("norm", "reduction"):
-                names[f"stages.{stage}.downsample.{layer}"] = (f"{merge}.{layer}",)
-        return names
+                theirs = self.block.format(stage=number, block=block)
+                names = [f"{theirs}.{name}" for name in self.in_a_block(key)]
+                yield stage, f"stages.{stage}.blocks.{block}.{key}", names
 
-    def keys(self, depths: list[int]) -> dict[str, tuple[str, ...]]:
-        """Every key that a backbone of these depths may have, output norms aside."""
-        layers = {"patch_embed.proj": (self.stem,), "patch_embed.norm": (self.stem_norm,)}
-        keys = {"absolute_pos_embed": (self.position_embedding,)}
-        return keys | {
-            ours + suffix: tuple(name + suffix for name in theirs)
-            for ours, theirs in (layers | self.names(depths)).items()
-            for suffix in (("",) if ours.endswith(TABLE) else (".weight", ".bias"))
-        }
+    def keys(self, depths: Sequence[int], variant: str) -> dict[str, list[str]]:
+        """Every parameter that such a backbone may have, output norms aside, and its names here."""
+        layers = {"patch_embed.proj": self.stem, "patch_embed.norm": self.stem_norm}
+        offset = self.merge_offset + self.v2_merge_offset * (variant == "v2")
+        for stage in range(len(depths)):
+            merge = self.merge.format(stage=self.stage_scale * stage + offset)
+            for layer in ("norm", "reduction"):
+                layers[f"stages.{stage}.downsample.{layer}"] = f"{merge}.{layer}"
+        pairs = zip(_affine(*layers), _affine(*layers.values()), strict=True)
+        keys = {"absolute_pos_embed": [self.position_embedding]} | {a: [b] for a, b in pairs}
+        for key in (*MIXING_KEYS[variant], *_affine("norm1", "norm2", "mlp.fc1", "mlp.fc2")):
+            keys |= {ours: theirs for _, ours, theirs in self.block_keys(depths, key)}
+        return keys
+
+    def reorders(self, key: str, variant: str) -> bool:
+        """Whether our `key` runs over the 4C inputs of a merging, in another order than here."""
+        over_inputs = ".downsample.reduction." if variant == "v2" else ".downsample."
+        return self.unfolds_patches and over_inputs in key
 
     @cached_property
     def block_pattern(self) -> re.Pattern[str]:
@@ -66,9 +92,10 @@ class Layout:
         return re.compile(rf"(?P<prefix>(?:.*\.)?){block}\.(?P<layer>.+)")
 
     @property
-    def attention(self) -> str:
-        """The start of the keys, inside a block, that tell this layout from all others."""
-        return self.in_block.get("attn.qkv", ("attn.qkv",))[0] + "."
+    def marks(self) -> tuple[str, ...]:
+        """The starts of the keys, inside a block, that tell this layout from all others."""
+        layers = ("attn.qkv", "spatial_mlp") if "mixer" in self.variants else ("attn.qkv",)
+        return tuple(f"{self.in_a_block(layer)[0]}." for layer in layers)
 
 
 NATIVE = Layout(
@@ -76,10 +103,16 @@ NATIVE = Layout(
     block="stages.{stage}.blocks.{block}",
     merge="stages.{stage}.downsample",
     classifier="head.fc",
+    variants=tuple(MIXING_KEYS),
 )
-OFFICIAL = Layout("official", "layers.{stage}.blocks.{block}", "layers.{stage}.downsample")
+OFFICIAL = Layout(
+    "official",
+    block="layers.{stage}.blocks.{block}",
+    merge="layers.{stage}.downsample",
+    variants=tuple(MIXING_KEYS),
+)
 # timm's stages begin with the merging that ends the stage before everywhere else.
-TIMM = replace(OFFICIAL, name="timm", merge_offset=1, classifier="head.fc")
+TIMM = replace(OFFICIAL, name="timm", merge_offset=1, classifier="head.fc", variants=("v1", "v2"))
 TIMM_FEATURES_ONLY = replace(
     TIMM, block="layers_{stage}.blocks.{block}", merge="layers_{stage}.downsample"
 )
@@ -88,10 +121,10 @@ OPENMMLAB = replace(
     name="openmmlab",
     stem="patch_embed.projection",
     unfolds_patches=True,
+    v2_merge_offset=1,  # V2 is mmpretrain's, whose stages begin with the merging
+    variants=("v1", "v2"),
     in_block={
-        "attn.qkv": ("attn.w_msa.qkv",),
-        "attn.proj": ("attn.w_msa.proj",),
-        f"attn.{TABLE}": (f"attn.w_msa.{TABLE}",),
+        "attn": ("attn.w_msa",),
         "mlp.fc1": ("ffn.layers.0.0",),
         "mlp.fc2": ("ffn.layers.1",),
     },
@@ -120,7 +153,10 @@ TRANSFORMERS = Layout(
         "norm1": ("layernorm_before",),
         "attn.qkv": ("attention.self.query", "attention.self.key", "attention.self.value"),
         "attn.proj": ("attention.output.dense",),
-        f"attn.{TABLE}": (f"attention.self.{TABLE}",),
+        "attn.q_bias": ("attention.self.query.bias",),
+        "attn.v_bias": ("attention.self.value.bias",),
+        "attn.cpb_mlp": ("attention.self.continuous_position_bias_mlp",),
+        "attn": ("attention.self",),
         "norm2": ("layernorm_after",),
         "mlp.fc1": ("intermediate.dense",),
         "mlp.fc2": ("output.dense",),
@@ -129,6 +165,7 @@ TRANSFORMERS = Layout(
 # transformers 5 still saves the names above, but its state_dict() has these.
 TRANSFORMERS_IN_MEMORY = replace(
     TRANSFORMERS,
+    variants=("v1",),
     in_block={
         "norm1": ("layernorm_before",),
         "attn.qkv": ("attention.q_proj", "attention.k_proj", "attention.v_proj"),

@@ -14,6 +14,7 @@ from .backbone_loading import Fit, check_values, fit_backbone, is_swin_dense
 from .checkpoint import Checkpoint
 from .class_layers import class_dependent_layers, is_class_scores
 from .files import StateDict
+from .layouts import COORDINATES
 from .load_report import LoadReport, summarise
 from .parsing import parse
 
@@ -89,7 +90,7 @@ def _in_our_names(checkpoint: Checkpoint, backbone: Any) -> tuple[str, Fit]:
         tensors = {key.removeprefix("module."): v for key, v in checkpoint.state_dict.items()}
         return "the model's own", Fit(tensors, {}, [])
     name = str(checkpoint.path)
-    parsed = parse(checkpoint.state_dict, name)
+    parsed = parse(checkpoint.state_dict, name, checkpoint.path)
     fit = fit_backbone(parsed, backbone, name)
     return parsed.layout.name, Fit(
         tensors={_BACKBONE + key: value for key, value in fit.tensors.items()} | parsed.heads,
@@ -115,6 +116,8 @@ def _check_complete(name: str, missing: list[str], own: StateDict, adapted: dict
             f"{_OTHER_CONFIG} To train the missing layers, use {option('load_from')}."
         )
     for key, change in adapted.items():
+        if key.endswith(COORDINATES):  # V2 is made to be tested at other windows too
+            continue
         raise CheckpointError(
             f"{name} is from another model: {key} would have to be {change}, which changes the "
             f"predictions. {_OTHER_CONFIG}"

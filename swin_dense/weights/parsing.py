@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ from torch import Tensor
 from ..errors import WeightsError
 from . import layouts
 from .files import StateDict
-from .layouts import Layout
+from .layouts import COORDINATES, MIXING_KEYS, Layout
+from .pretrained_windows import Windows, windows_beside, windows_in
 
 _LAYOUTS = (
     layouts.NATIVE,
@@ -21,8 +23,7 @@ _LAYOUTS = (
     layouts.TRANSFORMERS,
     layouts.TRANSFORMERS_IN_MEMORY,
 )
-_DERIVED_BUFFERS = ("relative_position_index", "attn_mask")
-_V2_MARKS = re.compile(r"\.(attn|attention)\..*(cpb_mlp|meta_mlp|continuous_position_bias_mlp)\.")
+_DERIVED_BUFFERS = ("relative_position_index", "attn_mask", COORDINATES)
 # Wrappers of the whole model: DistributedDataParallel, torch.compile and Lightning's habit.
 _WRAPPER_PREFIX = re.compile(r"(?:(?:module|_orig_mod|model)\.)*")
 
@@ -35,12 +36,18 @@ class ParsedWeights:
     """A state dict, sorted into its parts."""
 
     layout: Layout
-    stages: int
+    variant: str
+    depths: tuple[int, ...]
+    windows: Windows | None  # V2's, where they are known
     backbone: StateDict  # under our names, with any output norms
     classifier_norm: StateDict  # "weight" and "bias" of the norm before a classifier's pooling
     classifier: StateDict  # "weight" and "bias" of its linear layer
     strays: StateDict  # inside a block, yet no part of Swin
     others: StateDict  # necks and heads, under their own names
+
+    @property
+    def stages(self) -> int:
+        return len(self.depths)
 
     @property
     def heads(self) -> StateDict:
@@ -53,8 +60,9 @@ class ParsedWeights:
         return heads
 
 
-def parse(state: Mapping[str, Tensor], name: str) -> ParsedWeights:
-    parsed = parse_if_swin(state, name)
+def parse(state: Mapping[str, Tensor], name: str, path: Path | None = None) -> ParsedWeights:
+    """`path` is the file that `state` came from."""
+    parsed = parse_if_swin(state, name, path)
     if parsed is None:
         raise WeightsError(
             f"{name} holds no Swin Transformer in the official, OpenMMLab, timm, torchvision or "
@@ -63,11 +71,14 @@ def parse(state: Mapping[str, Tensor], name: str) -> ParsedWeights:
     return parsed
 
 
-def parse_if_swin(state: Mapping[str, Tensor], name: str) -> ParsedWeights | None:
-    if any(_V2_MARKS.search(key) for key in state):
+def parse_if_swin(
+    state: Mapping[str, Tensor], name: str, path: Path | None = None, variant: str = "v1"
+) -> ParsedWeights | None:
+    """`variant` is assumed for keys that several variants share."""
+    if any(".attn.meta_mlp." in key for key in state):
         raise WeightsError(
-            f"{name} holds Swin V2 weights. V2 computes attention and position bias differently, "
-            "so they cannot load into this model, the original Swin. Use V1 weights."
+            f"{name} holds timm's swinv2_cr, a rewrite of Swin V2 with another position bias. "
+            "Use weights of the authors' V2, such as timm's swinv2_tiny_window8_256."
         )
     found = _locate(state, name)
     if found is None:
@@ -75,9 +86,22 @@ def parse_if_swin(state: Mapping[str, Tensor], name: str) -> ParsedWeights | Non
     layout, prefix = found
     rest = {key: value for key, value in state.items() if not key.endswith(_DERIVED_BUFFERS)}
     depths = _depths(rest, layout, prefix)
-    backbone = _take_backbone(rest, layout, prefix, depths, name)
 
-    owner = prefix.removesuffix("swin.")  # transformers keeps its norms and head beside `swin`
+    def by_stage(key: str) -> dict[int, Tensor]:
+        names = {prefix + theirs[0]: stage for stage, _, theirs in layout.block_keys(depths, key)}
+        return {stage: state[name] for name, stage in names.items() if name in state}
+
+    variant = next((v for v in layout.variants if by_stage(MIXING_KEYS[v][0])), variant)
+    windows = None
+    if variant == "v2":
+        windows = windows_in(map(by_stage(f"attn.{COORDINATES}").get, range(len(depths))))
+        windows = windows or (windows_beside(path) if path else None)
+        if windows and len(windows.pretrained) < len(depths):
+            windows = None
+        _split_qkv_biases(rest, layout, prefix, depths)
+    backbone = _take_backbone(rest, layout, prefix, depths, variant, name)
+
+    owner = re.sub(r"swin(v2)?\.$", "", prefix)  # transformers keeps its norms and head beside it
     for stage in range(len(depths)):
         for theirs in (f"{prefix}norm{stage}", f"{owner}hidden_states_norms.stage{stage + 1}"):
             norm = _take_layer(rest, theirs)
@@ -88,16 +112,27 @@ def parse_if_swin(state: Mapping[str, Tensor], name: str) -> ParsedWeights | Non
 
     wrapper = _WRAPPER_PREFIX.match(prefix)
     others = {key.removeprefix(wrapper[0] if wrapper else ""): rest[key] for key in rest}
-    return ParsedWeights(layout, len(depths), backbone, classifier_norm, classifier, strays, others)
+    return ParsedWeights(
+        layout,
+        variant,
+        tuple(depths),
+        windows,
+        backbone,
+        classifier_norm,
+        classifier,
+        strays,
+        others,
+    )
 
 
 def _locate(state: Mapping[str, Tensor], name: str) -> tuple[Layout, str] | None:
     """The layout, and the prefix of the backbone's keys."""
     found: dict[str, Layout] = {}
     for layout in _LAYOUTS:
+        marks = layout.marks
         for key in state:
-            match = layout.attention in key and layout.block_pattern.fullmatch(key)
-            if not match or not match["layer"].startswith(layout.attention):
+            match = any(mark in key for mark in marks) and layout.block_pattern.fullmatch(key)
+            if not match or not match["layer"].startswith(marks):
                 continue
             if found.setdefault(match["prefix"], layout) is not layout:
                 raise WeightsError(
@@ -143,17 +178,27 @@ def _depths(state: Mapping[str, Tensor], layout: Layout, prefix: str) -> list[in
     return [depths.get(stage, 0) for stage in range(max(depths, default=-1) + 1)]
 
 
+def _split_qkv_biases(rest: StateDict, layout: Layout, prefix: str, depths: list[int]) -> None:
+    """torchvision's V2 keeps all three in one, and zeroes the key's on every call."""
+    if layout is not layouts.TORCHVISION:
+        return
+    for _, _, (attention,) in layout.block_keys(depths, "attn"):
+        if (bias := rest.pop(f"{prefix}{attention}.qkv.bias", None)) is not None:
+            query, _, value = bias.flatten().tensor_split(3)
+            rest[f"{prefix}{attention}.q_bias"], rest[f"{prefix}{attention}.v_bias"] = query, value
+
+
 def _take_backbone(
-    rest: StateDict, layout: Layout, prefix: str, depths: list[int], name: str
+    rest: StateDict, layout: Layout, prefix: str, depths: list[int], variant: str, name: str
 ) -> StateDict:
     backbone = {}
-    for ours, theirs in layout.keys(depths).items():
+    for ours, theirs in layout.keys(depths, variant).items():
         parts = [rest.pop(prefix + key) for key in theirs if prefix + key in rest]
         if len(parts) < len(theirs):
             continue
         try:
             tensor = parts[0] if len(parts) == 1 else torch.cat(parts)
-            if layout.unfolds_patches and ".downsample." in ours:
+            if layout.reorders(ours, variant):
                 tensor = layouts.from_unfold_order(tensor)
         except (RuntimeError, IndexError) as error:
             shapes = ", ".join(str(tuple(part.shape)) for part in parts)

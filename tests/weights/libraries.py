@@ -47,11 +47,11 @@ def timm_swin(seed=0, num_classes=CLASSES, **options):
     return randomise(net, seed).eval()
 
 
-def torchvision_swin(seed=0, **options):
+def torchvision_swin(seed=0, window=7, **options):
     from torchvision.models import SwinTransformer
 
     net = SwinTransformer(
-        [4, 4], WIDTH, list(DEPTHS), list(HEADS), [7, 7], num_classes=CLASSES, **options
+        [4, 4], WIDTH, list(DEPTHS), list(HEADS), [window] * 2, num_classes=CLASSES, **options
     )
     return randomise(net, seed).eval()
 
@@ -67,6 +67,21 @@ def transformers_swin(kind="SwinForImageClassification", seed=0, **options):
     import transformers
 
     return randomise(getattr(transformers, kind)(transformers_config(**options)), seed).eval()
+
+
+def transformers_v2(kind="Swinv2ForImageClassification", **options):
+    import transformers
+
+    size = dict(embed_dim=WIDTH, depths=list(DEPTHS), num_heads=list(HEADS), num_labels=CLASSES)
+    config = transformers.Swinv2Config(**size, **options, out_indices=[1, 2, 3, 4])
+    return randomise(getattr(transformers, kind)(config)).eval()
+
+
+def torchvision_v2(window):
+    from torchvision.models.swin_transformer import PatchMergingV2, SwinTransformerBlockV2
+
+    parts = dict(block=SwinTransformerBlockV2, downsample_layer=PatchMergingV2)
+    return torchvision_swin(window=window, **parts)
 
 
 def official_classifier(timm_net):

@@ -79,19 +79,11 @@ def test_the_papers_sizes_are_named(theirs, wanted):
         load_weights(net, state)
 
 
-def test_swin_v2():
+def test_timms_rewrite_of_v2():
     import timm
-    import transformers
-    from torchvision.models.swin_transformer import PatchMergingV2, SwinTransformerBlockV2
 
     size = dict(embed_dim=8, depths=[1, 1, 1, 1], num_heads=[1, 2, 2, 4])
-    for v2 in (
-        timm.create_model("swinv2_tiny_window8_256", **size),
-        timm.create_model("swinv2_cr_tiny_224", **size),
-        transformers.Swinv2Model(transformers.Swinv2Config(**size)),
-        libraries.torchvision_swin(block=SwinTransformerBlockV2, downsample_layer=PatchMergingV2),
-    ):
-        refused(v2.state_dict(), "Swin V2")
+    refused(timm.create_model("swinv2_cr_tiny_224", **size).state_dict(), "swinv2_cr")
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from huggingface_hub.utils import EntryNotFoundError
 from swin_dense import load_weights
 from swin_dense.errors import WeightsError
 from swin_dense.weights import find_checkpoint, imagenet_source
+from swin_dense.weights.architecture import sizes_of
 from tests.backbone.nets import randomise
 from tests.weights.libraries import ours
 
@@ -136,6 +137,15 @@ def test_last_checkpoint_chooses_among_other_names(pointer, tmp_path):
     assert find_checkpoint(tmp_path).name == "b.pth"
 
 
-def test_imagenet_weights_have_the_nearest_window():
-    assert imagenet_source("tiny", 12) == "microsoft/swin-tiny-patch4-window7-224"
-    assert imagenet_source("base", 16) == "microsoft/swin-base-patch4-window12-384"
+@pytest.mark.parametrize(
+    ("arch", "window", "variant", "ending"),
+    [
+        ("tiny", 12, "v1", "microsoft/swin-tiny-patch4-window7-224"),
+        ("base", 16, "v1", "microsoft/swin-base-patch4-window12-384"),
+        ("tiny", 7, "v2", "microsoft/swinv2-tiny-patch4-window8-256"),
+        ("large", 32, "v2", "microsoft/swinv2-large-patch4-window12to24-192to384-22kto1k-ft"),
+        ("tiny", 8, "mixer", "/v1.0.5/swin_mlp_tiny_c24_patch4_window8_256.pth"),
+    ],
+)
+def test_imagenet_weights_have_the_nearest_window(arch, window, variant, ending):
+    assert imagenet_source(sizes_of(variant)[arch], window, variant).endswith(ending)

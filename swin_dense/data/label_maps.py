@@ -20,8 +20,9 @@ def read_label_map(sample: Mapping[str, Any]) -> np.ndarray:
     """HxW uint8 class indices, 255 where ignored, for a sample of a prepared segmentation file."""
     width, height = sample["width"], sample["height"]
     if "mask" in sample:
-        return _read_mask(sample)
-    labels = np.full((height, width), sample.get("background", IGNORE), np.uint8)
+        labels = _read_mask(sample)
+    else:
+        labels = np.full((height, width), sample.get("background", IGNORE), np.uint8)
     for label, outline in sample.get("shapes", []):
         labels[rle.decode(rle.to_rle(outline, height, width))] = label
     return labels
@@ -44,6 +45,8 @@ def label_map_record(sample: Sample, index: Mapping[str, int]) -> dict[str, Any]
         shapes = [(index.get(instance.name, IGNORE), instance.outline) for instance in instances]
         record["background"] = index.get(background_of(list(index)), IGNORE)
         record["shapes"] = shapes + [(IGNORE, region.outline) for region in sample.ignored]
+    if sample.facts and sample.facts.nodata:
+        record.setdefault("shapes", []).append((IGNORE, sample.facts.nodata))
     return record
 
 

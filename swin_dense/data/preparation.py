@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataError
-from ..images import read_image
+from ..images import read_with_nodata
 from ..outputs import atomic_file, claim_output
 from ..progress import tracked
 from .description import (
@@ -143,10 +143,14 @@ def _channel_statistics(
         return None, None
     grids = []
     for sample in spread(samples, _STATISTICS_IMAGES):
-        image = read_image(sample.image, dataset.channels)
+        image, nodata = read_with_nodata(sample.image, dataset.channels)
         step = max(1, max(image.shape[:2]) // _STATISTICS_SIDE)
-        grids.append(image[::step, ::step].reshape(-1, dataset.channels).copy())
+        grid = image[::step, ::step]
+        valid = np.ones(grid.shape[:2], bool) if nodata is None else ~nodata[::step, ::step]
+        grids.append(grid[valid])
     channels = np.concatenate(grids).T
+    if not channels.size:
+        raise DataError(f"The images in {dataset.root} are no-data everywhere. Check their tag.")
     mean = [float(channel.mean(dtype=np.float64)) for channel in channels]
     std = [float(channel.std(dtype=np.float64)) or 1.0 for channel in channels]
     return mean, std

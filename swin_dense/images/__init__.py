@@ -1,13 +1,24 @@
 """Decoding and drawing of images, without torch."""
 
 from .channels import match_channels
-from .reading import IMAGE_SUFFIXES, MAX_CHANNELS, MAX_PIXELS, from_pillow, read_image
+from .nodata import fill_nodata, split_nodata
+from .reading import (
+    IMAGE_SUFFIXES,
+    MAX_CHANNELS,
+    MAX_PIXELS,
+    from_pillow,
+    read_image,
+    read_with_nodata,
+)
 
 __all__ = [
     "IMAGE_SUFFIXES",
     "MAX_CHANNELS",
     "MAX_PIXELS",
+    "fill_nodata",
     "from_pillow",
     "match_channels",
     "read_image",
+    "read_with_nodata",
+    "split_nodata",
 ]

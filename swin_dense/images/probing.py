@@ -6,16 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
+from . import rle
 from .channels import has_opaque_alpha
 from .orientation import swaps_axes
 from .reading import (
-    channel_values,
     decode,
     is_deep_png,
     is_tiff,
     naming_faults,
     open_header,
     orientation_of,
+    upright_pixels,
 )
 
 _JPEG_END = b"\xff\xd9"
@@ -30,7 +31,9 @@ class ImageFacts:
     pixel_type: str
     opaque_last_channel: bool = False
     transparent: bool = False
-    not_finite: bool = False
+    nodata: rle.Rle | None = None  # upright
+    pages: int = 1
+    unread_pages: int = 0
 
 
 def probe_image(path: Path, max_pixels: int, *, thorough: bool) -> ImageFacts:
@@ -44,15 +47,19 @@ def probe_image(path: Path, max_pixels: int, *, thorough: bool) -> ImageFacts:
     if facts:
         return facts
     stored = decode(path, max_pixels)
-    pixels, alpha = channel_values(stored), stored.alpha
+    (pixels, nodata), alpha = upright_pixels(stored), stored.alpha
     height, width, channels = pixels.shape
     return ImageFacts(
-        *_upright(width, height, stored.orientation),
+        width,
+        height,
+        stored.orientation,
         channels=channels,
         pixel_type=pixels.dtype.name,
         opaque_last_channel=has_opaque_alpha(pixels),
         transparent=alpha is not None and bool(alpha.min() < np.iinfo(alpha.dtype).max),
-        not_finite=stored.pixels.dtype.kind == "f" and not np.isfinite(stored.pixels).all(),
+        nodata=None if nodata is None else rle.encode(nodata),
+        pages=stored.pages,
+        unread_pages=stored.unread_pages,
     )
 
 

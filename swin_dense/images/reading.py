@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from PIL.WebPImagePlugin import WebPImageFile
 
 from ..errors import DataError, InstallationError, UserError
 from .channels import match_channels
+from .nodata import fill_nodata, split_nodata
 from .orientation import EXIF_ORIENTATION, known_orientation, turn_pixels
 
 IMAGE_SUFFIXES = frozenset(
@@ -40,7 +41,7 @@ _PLUGINS = {
 }
 _PNG_BIT_DEPTH_OFFSET = 24
 _MIN_IS_BLACK, _RGB, _PALETTE, _YCBCR = 1, 2, 3, 6  # TIFF's colour models
-_TIFF_JPEG = 7
+_TIFF_JPEG, _GDAL_NODATA = 7, 42113
 
 
 @dataclass(frozen=True)
@@ -51,33 +52,44 @@ class Stored:
     orientation: int
     alpha: np.ndarray | None = None
     palette: np.ndarray | None = None  # Nx3; `pixels` then holds indices into it
+    nodata_value: float | None = None
+    masked: np.ndarray | None = None  # HxW, where a TIFF's own mask says that there is no data
+    pages: int = 1  # of a TIFF: those read as channels
+    unread_pages: int = 0  # further pages or frames
 
 
 def read_image(path: str | os.PathLike[str], channels: int | None = None) -> np.ndarray:
     """An upright HxWxC array of uint8, uint16 or float32, with colour in RGB order.
 
-    Every channel of a TIFF is kept; the transparency of other formats is not a channel. Values
-    that are not finite read as 0. With `channels`, the result goes through `match_channels`.
+    Every channel of a TIFF is kept; the transparency of other formats is not a channel. No-data
+    pixels are filled. With `channels`, the result goes through `match_channels`.
     """
-    stored = decode(Path(path))
-    image = turn_pixels(channel_values(stored), stored.orientation)
-    return image if channels is None else match_channels(image, channels, path)
+    return read_with_nodata(path, channels)[0]
+
+
+def read_with_nodata(
+    path: str | os.PathLike[str], channels: int | None = None
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """What `read_image` gives, and its no-data pixels as HxW booleans, or None if it has none."""
+    image, nodata = upright_pixels(decode(Path(path)))
+    return image if channels is None else match_channels(image, channels, path), nodata
 
 
 def from_pillow(image: Image.Image) -> np.ndarray:
     """What `read_image` gives, for an image that is already open."""
     with naming_faults(Path(getattr(image, "filename", "") or "The image")):
-        stored = _decode_with_pillow(image)
-    return turn_pixels(channel_values(stored), stored.orientation)
+        return upright_pixels(_decode_with_pillow(image))[0]
 
 
-def channel_values(stored: Stored) -> np.ndarray:
-    pixels = stored.pixels
+def upright_pixels(stored: Stored) -> tuple[np.ndarray, np.ndarray | None]:
+    image, nodata = split_nodata(stored.pixels, stored.nodata_value)
     if stored.palette is not None:
-        return stored.palette[pixels[..., 0]]
-    if pixels.dtype in (np.uint8, np.uint16):
-        return pixels
-    return np.nan_to_num(pixels.astype(np.float32), copy=False, posinf=0, neginf=0)
+        image = stored.palette[stored.pixels[..., 0]]
+    if stored.masked is not None and stored.masked.any():
+        nodata = stored.masked if nodata is None else nodata | stored.masked
+        image = fill_nodata(image, nodata)
+    turn = stored.orientation
+    return turn_pixels(image, turn), None if nodata is None else turn_pixels(nodata, turn)
 
 
 def decode(path: Path, max_pixels: int = MAX_PIXELS) -> Stored:
@@ -87,7 +99,8 @@ def decode(path: Path, max_pixels: int = MAX_PIXELS) -> Stored:
         with open_header(path, max_pixels) as image:
             if image.format == "PNG" and image.mode in ("RGB", "RGBA") and is_deep_png(path):
                 return _decode_deep_png(path, image)
-            return _decode_with_pillow(image)
+            stored = _decode_with_pillow(image)
+            return replace(stored, unread_pages=getattr(image, "n_frames", 1) - 1)
 
 
 def open_header(path: Path, max_pixels: int) -> Image.Image:
@@ -205,8 +218,16 @@ def _decode_tiff(path: Path, max_pixels: int) -> Stored | None:
         height, width, channels = shape if channels_last else (*shape[1:], shape[0])
         _check_size(path, width, height, channels, max_pixels)
         pixels = series.asarray().reshape(shape)
+        nodata = str(page.tags.valueof(_GDAL_NODATA, "")).strip().replace(",", ".")
+        full_size = [each for each in tiff.pages if not each.aspage().is_reduced]
+        masks = [each for each in full_size if each.aspage().is_mask]
+        pages = 1 if "S" in axes else channels
         return Stored(
             pixels if channels_last else np.moveaxis(pixels, 0, -1),
             known_orientation(page.tags.valueof(EXIF_ORIENTATION)),
             palette=(page.colormap.T >> 8).astype("u1") if page.photometric == _PALETTE else None,
+            nodata_value=float(nodata) if nodata else None,
+            masked=masks[0].asarray() == 0 if masks and masks[0].shape == (height, width) else None,
+            pages=min(pages, len(series.pages)),
+            unread_pages=len(full_size) - len(masks) - len(series.pages),
         )

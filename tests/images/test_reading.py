@@ -7,7 +7,7 @@ import tifffile
 from PIL import Image, ImageOps
 
 from swin_dense.errors import DataError
-from swin_dense.images import from_pillow, match_channels, read_image
+from swin_dense.images import from_pillow, match_channels, read_image, read_with_nodata, rle
 from swin_dense.images.orientation import turn_points
 from swin_dense.images.probing import probe_image
 
@@ -95,3 +95,41 @@ def test_channels_are_matched_only_where_nothing_is_lost():
     for image, channels in [(PHOTO, 1), (PHOTO, 4), (np.dstack([PHOTO, grey]), 3)]:
         with pytest.raises(DataError, match=f"takes {channels}"):
             match_channels(image, channels)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "tag"),
+    [
+        ("float32", -9999, "-9999"),
+        ("float32", np.nan, None),
+        ("float32", np.nan, "nan"),
+        ("float32", np.finfo("float32").min, "-3.40282e+38"),
+        ("float32", -9999.9, "-9999.9"),
+        ("float64", np.finfo("float64").min, "-1.7976931348623157e+308"),
+        ("int16", -32768, "-32768"),
+        ("uint16", 65535, "65535"),
+        ("uint8", 0, "0"),
+    ],
+)
+def test_no_data_is_found_and_filled(tmp_path, dtype, value, tag):
+    pixels = np.full((6, 8, 3), 50, dtype)
+    pixels[:2], pixels[5, 5, 0] = value, value
+    tags = [(42113, "s", 0, tag)] if tag else []
+    tifffile.imwrite(tmp_path / "a.tif", pixels, photometric="rgb", extratags=tags)
+    image, nodata = read_with_nodata(tmp_path / "a.tif")
+    assert (
+        nodata[:2].all() and nodata.sum() == 16 + (dtype[0] != "u") and (image[..., 1] == 50).all()
+    )
+    assert np.array_equal(
+        rle.decode(probe_image(tmp_path / "a.tif", 99, thorough=False).nodata), nodata
+    )
+
+
+def test_a_tiffs_own_mask_is_no_data_and_overviews_are_no_pages(tmp_path):
+    with tifffile.TiffWriter(path := tmp_path / "a.tif") as tiff:
+        tiff.write(PHOTO, metadata=None)
+        tiff.write(PHOTO[..., 0] > 99, subfiletype=4, photometric="mask", metadata=None)
+        tiff.write(PHOTO[::2, ::2], subfiletype=1, metadata=None)
+    assert np.array_equal(read_with_nodata(path)[1], PHOTO[..., 0] <= 99)
+    facts = probe_image(path, 999, thorough=False)
+    assert (facts.pages, facts.unread_pages) == (1, 0)

@@ -5,10 +5,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 
 from ...errors import DataError
+from ...images import rle
 from ...images.probing import ImageFacts, probe_image
 from ..description import MAX_DECODED_IMAGES, MAX_IMAGE_PIXELS, Dataset, Sample
 from ..parallel import in_threads
-from ..problems import ERROR, WARNING, Kind, Problems
+from ..problems import ERROR, NOTE, WARNING, Kind, Problems
 from ..text import read_bytes
 
 _MISSING = Kind(
@@ -22,7 +23,19 @@ _TRANSPARENT = Kind(
     "Images with transparent pixels, which are read with the colour stored under them",
     "If the fourth channel holds data, save the images as TIFF.",
 )
-_NOT_FINITE = Kind(WARNING, "Images with NaN or infinite values, which are read as 0")
+_NODATA = Kind(
+    NOTE,
+    "Images with no-data pixels (NaN, or by the file's tag), which are neither learned nor scored",
+)
+_ALL_NODATA = Kind(WARNING, "Images that are no-data everywhere", "Check the tag, or remove them.")
+_PAGES = Kind(
+    NOTE,
+    "Multi-page TIFFs, whose pages are read as the channels of one image",
+    "If the pages are slices or frames, save each as an image.",
+)
+_MORE_PAGES = Kind(
+    WARNING, "Images with further pages or frames that are not read", "Save each as an image."
+)
 _IN_TWO_SPLITS = Kind(
     WARNING,
     "Images that are in two splits, which flatters the scores",
@@ -47,8 +60,13 @@ def read_images(dataset: Dataset, problems: Problems) -> None:
             sample.facts = found[sample] = facts
             if facts.transparent:
                 problems.add(_TRANSPARENT, sample)
-            if facts.not_finite:
-                problems.add(_NOT_FINITE, sample)
+            if facts.nodata:
+                share = rle.area(facts.nodata) / (facts.width * facts.height)
+                problems.add(_NODATA if share < 1 else _ALL_NODATA, sample, f"{share:.1%}")
+            if facts.pages > 1:
+                problems.add(_PAGES, sample, f"{facts.pages} pages")
+            if facts.unread_pages > 0:
+                problems.add(_MORE_PAGES, sample, f"{facts.unread_pages} more")
         elif sample.image.exists():
             problems.add(_UNREADABLE, sample, facts)
         else:

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ConfigError
-from ..ops.modes import is_recording, matmul_dtype, on_accelerator
+from ..ops.modes import is_exporting, is_recording, matmul_dtype, on_accelerator
 from . import kernels, record, reference
+from .indices import shrunk
 from .options import BlockOptions
 
 
@@ -54,7 +55,7 @@ class WindowAttention(nn.Module):
 
     def backend_for(self, x: Tensor) -> str:
         """The backend that takes this input, with "auto" decided."""
-        if torch.jit.is_tracing():  # for ONNX, which knows no kernel of ours
+        if is_exporting():  # other runtimes know no kernel of ours
             return "reference"
         if self.backend != "auto":
             return self.backend
@@ -62,31 +63,48 @@ class WindowAttention(nn.Module):
             return "torch"
         return record.backend_for(record.Key(x.device, matmul_dtype(x), self.workload))
 
-    def geometry(self, height: int, width: int) -> tuple[Tensor, int, int]:
-        """The bias table, window and shift for a map of this size."""
+    def geometry(self, height: int, width: int) -> tuple[int, int]:
+        """The window and the shift on a map of this size."""
+        if self.shift_small_maps:
+            return self.window_size, self.shift_size
+        return shrunk(self.window_size, self.shift_size, height, width)
+
+    def table_for(self, window: int) -> Tensor:
+        """The rows of `position_table` that a window of this size has."""
         table, full = self.position_table(), self.window_size
-        if self.shift_small_maps or min(height, width) > full:
-            return table, full, self.shift_size
-        window = int(min(height, width))
-        near = slice(full - window, full + window - 1)  # the offsets that a smaller window has
-        return table.reshape(2 * full - 1, 2 * full - 1, -1)[near, near].flatten(0, 1), window, 0
+        if window == full:
+            return table
+        near = slice(full - window, full + window - 1)
+        return table.reshape(2 * full - 1, 2 * full - 1, -1)[near, near].flatten(0, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        table, window, shift = self.geometry(x.shape[1], x.shape[2])
+        _, height, width, channels = x.shape
+        window, shift = self.geometry(height, width)
         per_head = self.logit_scale_per_head()
         if self.backend_for(x) == "triton" and per_head is None:
-            padding = self._qkv(x.new_zeros(1, x.shape[3]))[0]  # the bias, whatever wraps the layer
+            padding = self._qkv(x.new_zeros(1, channels))[0]  # the bias, whatever wraps the layer
             x = kernels.window_attention(
-                self._qkv(x), padding, table, self.num_heads, window, shift, self.scale
+                self._qkv(x),
+                padding,
+                self.table_for(window),
+                self.num_heads,
+                window,
+                shift,
+                self.scale,
             )
             return self.proj_drop(self.proj(x))
 
+        index = reference.relative_index(window, x.device, self.window_size)
+        bias = reference.position_bias(self.position_table(), index)
+        mask = (
+            reference.shift_mask(height, width, window, shift, x.device)
+            if self.shift_size
+            else None
+        )
+        qkv = self._qkv(reference.to_windows(x, window, shift))
         scale = self.scale if per_head is None else per_head
-        windows = reference.to_windows(x, window, shift)
-        mask = reference.shift_mask(*x.shape[1:3], window, shift, x.device) if shift else None
-        windows = reference.attend(self._qkv(windows), table, window, mask, scale, self.attn_drop)
-        x = reference.from_windows(self.proj(windows), *x.shape[1:3], window, shift)
-        return self.proj_drop(x)
+        windows = self.proj(reference.attend(qkv, bias, mask, scale, self.attn_drop))
+        return self.proj_drop(reference.from_windows(windows, height, width, window, shift))
 
     def _qkv(self, x: Tensor) -> Tensor:
         qkv, bias = self.qkv(x), self.added_qkv_bias()

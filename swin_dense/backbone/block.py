@@ -70,7 +70,7 @@ class Block(nn.Module):
     def _fused(self, x: Tensor, gates: Tensor | None) -> Tensor:
         attn, mlp = getattr(self, self.mixer_name), self.mlp
         batch, height, width, _ = x.shape
-        table, window, shift = attn.geometry(height, width)
+        window, shift = attn.geometry(height, width)
         settings = Settings(
             Geometry((batch, height, width), attn.num_heads, window, shift, attn.scale),
             eps=(self.norm1.eps, self.norm2.eps),
@@ -80,7 +80,7 @@ class Block(nn.Module):
         )
         layers = self.norm1, attn.qkv, attn.proj, self.norm2, mlp.fc1, mlp.fc2
         parameters = (tensor for layer in layers for tensor in (layer.weight, layer.bias))
-        return fused_block(x, gates, settings, table, *parameters)
+        return fused_block(x, gates, settings, attn.table_for(window), *parameters)
 
     def _can_fuse(self, x: Tensor) -> bool:
         """The fused form knows the paper's layers alone, and calls none of them."""

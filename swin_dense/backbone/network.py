@@ -1,5 +1,6 @@
 """SwinDense: the stages, their outputs, and how weights reach them."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,12 +10,14 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .. import weights
+from ..ops.modes import any_size
 from ..weights.architecture import Size, size_name
 from ..weights.pretrained_windows import windows_in
 from . import options as check
 from .attention import WindowAttention
 from .block import Block
 from .fast.strips import in_strips
+from .feature_info import FeatureInfo
 from .options import BACKENDS, BlockOptions, refuse
 from .patches import PatchEmbed, PatchMerging
 from .record import Workload
@@ -57,6 +60,7 @@ class SwinDense(nn.Module):
 
     Attributes:
         channels, strides: Of each map that `forward` returns.
+        feature_info: The same, as timm's feature extractors give it.
     """
 
     def __init__(
@@ -136,6 +140,7 @@ class SwinDense(nn.Module):
         self.num_features = [size.embed_dims * 2**i for i in range(stages)]
         self.channels = tuple(self.num_features[i] for i in self.out_indices)
         self.strides = tuple(patch_size * 2**i for i in self.out_indices)
+        self.feature_info = FeatureInfo.of(self.num_features, patch_size, self.out_indices)
         self.init_cfg = init_cfg
         self._loaded = False
 
@@ -172,6 +177,10 @@ class SwinDense(nn.Module):
         """(B, in_channels, H, W) -> one contiguous (B, C, h, w) map for each of `out_indices`."""
         if not torch.jit.is_tracing():
             self._check_input(images)
+        with any_size():
+            return self._pyramid(images)
+
+    def _pyramid(self, images: Tensor) -> list[Tensor]:
         x = self.patch_embed(images)
         if self.absolute_pos_embed is not None:
             positions = F.interpolate(self.absolute_pos_embed, x.shape[1:3], mode="bicubic")
@@ -197,6 +206,12 @@ class SwinDense(nn.Module):
         source = check.checkpoint_from(self.init_cfg)
         if source is not None and not self._loaded:
             self.load_pretrained(source)
+        if self.frozen_stages >= 0:
+            frozen = sum(p.numel() for p in self.parameters() if not p.requires_grad)
+            logging.getLogger("swin_dense").info(
+                f"The backbone's stem and {self.frozen_stages} of its {len(self.stages)} stages "
+                f"are frozen: {frozen:,} parameters."
+            )
 
     def train(self, mode: bool = True) -> "SwinDense":
         super().train(mode)

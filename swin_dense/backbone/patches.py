@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..ops.modes import is_exporting, is_recording
 from .fast.strips import in_strips
+from .indices import windows_along
 from .reference import round_up
 
 
@@ -29,8 +31,9 @@ class PatchEmbed(nn.Module):
         images = pixels.permute(0, 3, 1, 2)
         height, width = images.shape[2:]
         bottom, right = round_up(height, self.patch_size), round_up(width, self.patch_size)
-        images = F.pad(images, (0, right - width, 0, bottom - height))
-        images = images.contiguous(memory_format=torch.channels_last)
+        images = _pad(images, (0, right - width, 0, bottom - height))
+        if not is_exporting():
+            images = images.contiguous(memory_format=torch.channels_last)
         return self.norm(self.proj(images).permute(0, 2, 3, 1))
 
 
@@ -46,12 +49,18 @@ class PatchMerging(nn.Module):
         return in_strips(self._merge, x, self.children(), stride=2)
 
     def _merge(self, x: Tensor) -> Tensor:
-        _, height, width, channels = x.shape
-        x = F.pad(x, (0, 0, 0, width % 2, 0, height % 2))
-        x = x.reshape(-1, (height + 1) // 2, 2, (width + 1) // 2, 2, channels)
+        batch, height, width, channels = x.shape
+        rows, columns = windows_along(height, 2), windows_along(width, 2)
+        x = _pad(x, (0, 0, 0, 2 * columns - width, 0, 2 * rows - height))
+        x = x.reshape(batch, rows, 2, columns, 2, channels)
         # The official order: cell (row, column) of a patch comes at place row + 2 * column.
         return self.project(x.permute(0, 1, 3, 4, 2, 5).flatten(3))
 
     def project(self, patches: Tensor) -> Tensor:
         """(..., 4C) -> (..., 2C)"""
         return self.reduction(self.norm(patches))
+
+
+def _pad(x: Tensor, margins: tuple[int, ...]) -> Tensor:
+    """`F.pad` copies even where it adds nothing."""
+    return F.pad(x, margins) if is_recording() or any(margins) else x

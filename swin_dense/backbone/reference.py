@@ -1,7 +1,7 @@
 """Shifted-window attention as the paper has it: pad, roll, partition, mask.
 
-This is the oracle for every faster form. No branch depends on the size of the map, so a trace
-of it holds for all sizes.
+This is the oracle for every faster form. No branch depends on the size of the map, so an export
+of it holds for all sizes. There, one gather replaces the copies that pad, roll and partition.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+
+from ..ops.modes import is_exporting
+from .indices import slots_of_tokens, tokens_of_slots, windows_along
 
 MASKED = -100.0  # not -inf: the released weights were trained with this
 COSINE_EPS = 1e-12
@@ -19,21 +22,29 @@ def to_windows(x: Tensor, window: int, shift: int) -> Tensor:
 
     Padding is not masked later: real tokens attend to it, and its key and value are the qkv bias.
     """
-    _, height, width, _ = x.shape
+    batch, height, width, channels = x.shape
+    if is_exporting():
+        tokens = torch.cat([x.flatten(1, 2), x.new_zeros(batch, 1, channels)], 1)
+        slots = tokens.index_select(1, tokens_of_slots(height, width, window, shift, x.device))
+        count = windows_along(height, window) * windows_along(width, window)
+        return slots.reshape(batch, count, window * window, channels)
     x = F.pad(x, (0, 0, 0, round_up(width, window) - width, 0, round_up(height, window) - height))
     return partition(x.roll((-shift, -shift), (1, 2)) if shift else x, window)
 
 
 def from_windows(windows: Tensor, height: int, width: int, window: int, shift: int) -> Tensor:
     """Undoes `to_windows`."""
+    if is_exporting():
+        slots = slots_of_tokens(height, width, window, shift, windows.device)
+        tokens = windows.flatten(1, 2).index_select(1, slots)
+        return tokens.reshape(windows.shape[0], height, width, windows.shape[3])
     x = unpartition(windows, window, round_up(height, window), round_up(width, window))
     return (x.roll((shift, shift), (1, 2)) if shift else x)[:, :height, :width]
 
 
 def attend(
     qkv: Tensor,
-    table: Tensor,
-    window: int,
+    bias: Tensor,
     mask: Tensor | None,
     scale: float | Tensor,
     dropout: Callable[[Tensor], Tensor],
@@ -42,27 +53,32 @@ def attend(
 
     A number as `scale` multiplies the product of query and key; a (heads,) tensor, their cosine.
     """
-    _, windows, tokens, channels = qkv.shape
-    heads = table.shape[1]
-    qkv = qkv.reshape(-1, windows, tokens, 3, heads, channels // (3 * heads))
+    batch, windows, tokens, channels = qkv.shape
+    heads = bias.shape[0]
+    qkv = qkv.reshape(batch, windows, tokens, 3, heads, channels // (3 * heads))
     q, k, v = qkv.permute(3, 0, 1, 4, 2, 5).unbind(0)  # (B, windows, heads, tokens, C / heads)
     if isinstance(scale, Tensor):
         q, k = (unit_length(q) * scale[:, None, None]).to(v.dtype), unit_length(k).to(v.dtype)
     else:
         q = q * scale
-    scores = q @ k.transpose(-2, -1) + position_bias(table, relative_index(window, qkv.device))
+    scores = q @ k.transpose(-2, -1) + bias
     if mask is not None:
         scores = scores + mask[:, None].to(scores.dtype)
     return (dropout(scores.softmax(-1)) @ v).transpose(2, 3).flatten(3)
 
 
 def unit_length(x: Tensor) -> Tensor:
-    """In float32 at least: a padded key is zero, which float16 would normalise to NaN."""
-    return F.normalize(x.to(torch.promote_types(x.dtype, torch.float32)), dim=-1, eps=COSINE_EPS)
+    """In float32 at least. A padded key is zero; it stays so, and gets a gradient of zero.
+
+    `F.normalize` would give it 1 / eps times its gradient, which is infinite in float16.
+    """
+    x = x if x.dtype == torch.float64 else x.float()
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+    return x * ((length > 0).to(x.dtype) / length.clamp(min=COSINE_EPS))
 
 
 def round_up(size: int, multiple: int) -> int:
-    return (size + multiple - 1) // multiple * multiple
+    return windows_along(size, multiple) * multiple
 
 
 def partition(x: Tensor, window: int) -> Tensor:
@@ -80,23 +96,26 @@ def unpartition(windows: Tensor, window: int, height: int, width: int) -> Tensor
     return x.transpose(2, 3).reshape(-1, height, width, channels)
 
 
-def relative_index(window: int, device: torch.device) -> Tensor:
-    """(tokens, tokens): the bias table's row for each query and key, by query minus key."""
+def relative_index(window: int, device: torch.device, full: int | None = None) -> Tensor:
+    """(tokens, tokens): the row for each query and key in the table of a `full` window."""
+    full = window if full is None else full
     side = torch.arange(window, device=device)
-    place = (side[:, None] * (2 * window - 1) + side).flatten()
-    return place[:, None] - place + 2 * window * (window - 1)
+    place = (side[:, None] * (2 * full - 1) + side).flatten()
+    return place[:, None] - place + 2 * full * (full - 1)
 
 
 def position_bias(table: Tensor, index: Tensor) -> Tensor:
     """((2 * window - 1) ** 2, heads) -> (heads, tokens, tokens)"""
-    return table.t().index_select(1, index.flatten()).reshape(-1, *index.shape)
+    return table.t().index_select(1, index.flatten()).reshape(table.shape[1], *index.shape)
 
 
 def shift_mask(height: int, width: int, window: int, shift: int, device: torch.device) -> Tensor:
     """(windows, tokens, tokens): keeps apart the tokens that only the roll brought together."""
-    height, width = round_up(height, window), round_up(width, window)
-    wrapped_rows = torch.arange(height, device=device) >= height - shift
-    wrapped_columns = torch.arange(width, device=device) >= width - shift
-    regions = 2 * wrapped_rows[:, None].long() + wrapped_columns.long()
-    regions = partition(regions[None, :, :, None], window)[0]  # (windows, tokens, 1)
-    return (regions != regions.transpose(1, 2)) * MASKED
+    rows, columns = windows_along(height, window), windows_along(width, window)
+    below = torch.arange(rows * window, device=device) >= rows * window - shift
+    beside = torch.arange(columns * window, device=device) >= columns * window - shift
+    regions = 2 * below.long().reshape(rows, 1, window, 1) + beside.long().reshape(
+        columns, 1, window
+    )
+    regions = regions.reshape(rows * columns, window * window)
+    return (regions[:, :, None] != regions[:, None]) * MASKED

@@ -1,12 +1,13 @@
 """What torch is doing with a model just now, and which form of a layer suits its device."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
 
 _is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # < 2.3
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # 2.7
 # No public name tells of vmap and grad. Without this one they would raise, and not mislead.
 _is_transformed = getattr(torch._C, "_are_functorch_transforms_active", lambda: False)
 _cpu_is_accelerator = False
@@ -15,6 +16,27 @@ _cpu_is_accelerator = False
 def is_recording() -> bool:
     """Whether a compiler, an exporter or a `torch.func` transform has to see every step."""
     return _is_compiling() or torch.jit.is_tracing() or _is_transformed()
+
+
+def is_exporting() -> bool:
+    """Whether the recorded graph has to hold at every size, in another runtime too."""
+    return torch.jit.is_tracing() or _is_exporting()
+
+
+def any_size() -> AbstractContextManager:
+    """Within it, `torch.export` does not assume that a map or a count of windows is above 1.
+
+    `torch.onnx.export` sets the same flag. Without it, the smallest sizes fail a guard, loudly.
+    """
+    if not _is_exporting() or torch.compiler.is_dynamo_compiling():
+        return nullcontext()
+    try:
+        from torch.fx.experimental import _config
+
+        _config.backed_size_oblivious  # noqa: B018
+    except (ImportError, AttributeError):
+        return nullcontext()
+    return _config.patch(backed_size_oblivious=True)
 
 
 def on_accelerator(x: Tensor) -> bool:

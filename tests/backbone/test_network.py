@@ -56,6 +56,28 @@ def test_what_cannot_be_honoured_is_refused_by_name(options):
         SwinDense(**options)
 
 
+def test_feature_info_answers_as_timms_does():
+    features = pytest.importorskip("timm.models")
+    net = copy.deepcopy(slim(out_indices=(1, 3)))
+    ours, theirs = net.feature_info, features.FeatureInfo(net.feature_info.info, (1, 3))
+    assert (ours.channels(), ours.reduction()) == ([16, 64], [8, 32])
+    for idx in (None, 0, (0, 2)):
+        for method in ("channels", "reduction", "module_name", "get_dicts"):
+            assert getattr(ours, method)(idx=idx) == getattr(theirs, method)(idx=idx)
+    assert [net.get_submodule(level["module"]) for level in ours] == list(net.stages)
+
+
+def test_freezing_is_reported_in_one_line(caplog):
+    net = slim(frozen_stages=1)
+    with caplog.at_level("INFO", "swin_dense"):
+        net.init_weights()
+    frozen = [net.patch_embed, net.stages[0], net.norm0]
+    count = sum(parameter.numel() for part in frozen for parameter in part.parameters())
+    assert caplog.messages == [
+        f"The backbone's stem and 1 of its 4 stages are frozen: {count:,} parameters."
+    ]
+
+
 def test_plans_are_bounded_and_survive_inference_mode():
     window_plan.cache_clear()
     net, x = slim(depths=(2,)), images(1, 37, 45)

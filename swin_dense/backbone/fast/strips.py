@@ -28,7 +28,9 @@ def in_strips(
     """
     rows = _rows_in_a_strip(x, layers, stride)
     if rows is None:
-        return step(x).permute(0, 3, 1, 2).contiguous() if channels_first else step(x)
+        if channels_first:  # `contiguous` would ask an exporter whether the map is one token wide
+            return step(x).permute(0, 3, 1, 2).clone(memory_format=torch.contiguous_format)
+        return step(x)
 
     strips = x.split(rows * stride, 1)
     first = step(strips[0])

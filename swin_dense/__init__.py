@@ -8,15 +8,38 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .api import evaluate, train
     from .backbone import SwinDense
+    from .data import check
     from .errors import UserError
     from .inference import Predictor
+    from .results import Classification, Detections, Segmentation
+    from .training.runs import Run
     from .weights import load_weights
 
 __version__ = "0.1.0"
-__all__ = ["Predictor", "SwinDense", "UserError", "load_weights"]
+__all__ = [
+    "Classification",
+    "Detections",
+    "Predictor",
+    "Run",
+    "Segmentation",
+    "SwinDense",
+    "UserError",
+    "check",
+    "evaluate",
+    "load_weights",
+    "train",
+]
 
 _HOMES = {
+    "Classification": ".results",
+    "Detections": ".results",
+    "Segmentation": ".results",
+    "Run": ".training.runs",
+    "check": ".data",
+    "evaluate": ".api",
+    "train": ".api",
     "Predictor": ".inference",
     "SwinDense": ".backbone",
     "UserError": ".errors",

@@ -6,7 +6,6 @@ imported, and it imports what is heavy inside `run`, so that `--help` answers at
 
 import argparse
 import io
-import logging
 import os
 import signal
 import sys
@@ -14,7 +13,8 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from .. import __version__
-from ..errors import Stopped
+from ..console import rank, user_facing
+from ..errors import Stopped, UserError
 from ..messages import options_as_flags
 
 _COMMANDS = {
@@ -35,11 +35,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     args = _parser(chosen=argv[0] if argv else None).parse_args(argv)
     args.argv = argv
-    _log_to_stderr()
     if isinstance(sys.stdout, io.TextIOWrapper):  # class names, where the locale lacks their script
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        with options_as_flags():
+        with options_as_flags(), user_facing():
             return args.run(args) or 0
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
@@ -48,15 +47,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         if str(stop):
             print(stop, file=sys.stderr)
         return _BY_SIGNAL + stop.signal
-    except Exception as error:
-        from .failures import explain
-
-        message = explain(error)
-        if message is None or os.environ.get("SWIN_DENSE_TRACEBACK"):
+    except UserError as error:
+        if os.environ.get("SWIN_DENSE_TRACEBACK"):
             raise
-        if message:  # empty where another process says it
-            where = f" in process {_rank()}" if _rank() != "0" else ""
-            print(f"error{where}: {message}", file=sys.stderr)
+        if str(error):  # empty where another rank says it
+            where = f" in rank {rank()}" if rank() != "0" else ""
+            print(f"error{where}: {error}", file=sys.stderr)
         return 1
 
 
@@ -73,23 +69,3 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
             module.add_arguments(command)
             command.set_defaults(run=module.run)
     return parser
-
-
-class _Formatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        return prefix + record.getMessage()
-
-
-def _log_to_stderr() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter())
-    logger = logging.getLogger("swin_dense")
-    logger.handlers[:] = [handler]
-    logger.propagate = False
-    logger.setLevel(logging.INFO if _rank() == "0" else logging.ERROR)
-
-
-def _rank() -> str:
-    names = ("RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK")
-    return next(filter(None, map(os.environ.get, names)), "0")

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from .run_flags import positive_int
+from .flags import positive_int
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,5 +21,5 @@ def run(args: argparse.Namespace) -> None:
     from ..demo.run import run_demo
 
     for outcome, pictures in run_demo(args.work_dir, args.iters):
-        print(f"{outcome.summary()}\nPictures:   {pictures}\n")
+        print(f"{outcome}\nPictures:   {pictures}\n")
     print("Next, on your own data: swin-dense check DIR")

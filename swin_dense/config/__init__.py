@@ -1,2 +1,5 @@
-"""Fits a config to flags and data. Each edit goes by upstream's keys and type names, so users'
-own configs take the same flags as the shipped ones."""
+"""Loading, walking and editing configs.
+
+Each edit goes by upstream's keys and type names, so users' own configs take the same options as
+the shipped ones.
+"""

@@ -1,31 +1,18 @@
-"""Points a config's loaders and metrics at a prepared dataset, or checks the config's own."""
+"""Points a config's loaders at a prepared dataset, or checks the config's own."""
 
 import contextlib
 import io
-import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from mmengine.config import Config
 from mmengine.registry import DATASETS, DefaultScope
 
 from ..data import Prepared, PreparedSplit
 from ..errors import DataError
-from .model import predicts_masks
-from .pipelines import steps_of
-from .walk import innermost_dataset, nodes, type_name
-
-_log = logging.getLogger("swin_dense")
-
-# Subclasses with upstream's arguments and scores, which also keep what the report shows.
-_OUR_METRICS = {"CocoMetric": "FastCocoMetric", "IoUMetric": "DetailedIoUMetric"}
-
-
-def use_our_metrics(cfg: Config) -> None:
-    for metric in nodes([cfg.get("val_evaluator"), cfg.get("test_evaluator")]):
-        if type_name(metric) in _OUR_METRICS:
-            metric["type"] = _OUR_METRICS[type_name(metric)]
+from ..messages import option
+from .pipelines import replace_step
+from .walk import innermost_dataset, nodes, steps_of, type_name
 
 
 def use_split(cfg: Config, phase: str, data: Prepared, split: PreparedSplit) -> None:
@@ -44,43 +31,15 @@ def use_split(cfg: Config, phase: str, data: Prepared, split: PreparedSplit) -> 
         dataset["filter_cfg"] = old["filter_cfg"]
     wrapper = next((node for node in nodes(loader["dataset"]) if node.get("dataset") is old), None)
     (wrapper or loader)["dataset"] = dataset
-    if phase != "train":
-        cfg[f"{phase}_evaluator"] = _metric_for(cfg, cfg[f"{phase}_evaluator"], data, split)
-
-
-def read_as_prepared(cfg: Config) -> None:
-    """Make the pipelines read pixels and labels exactly as the data checks did."""
-    for step in steps_of(cfg):
+    for step in steps_of(cfg):  # pixels are read exactly as the data checks read them
         if type_name(step) == "LoadImageFromFile":
-            _become(step, type="LoadImage")
-        elif type_name(step) == "LoadAnnotations" and cfg.task == "segmentation":
-            _become(step, type="LoadLabelMap")
-        elif step.get("poly2mask") is False:  # or upstream ignores each instance given as RLE
-            step["poly2mask"] = True
+            replace_step(step, type="LoadImage")
 
 
-def _become(step: dict, **settings: Any) -> None:
-    step.clear()
-    step.update(settings)
-
-
-def _metric_for(cfg: Config, old: Any, data: Prepared, split: PreparedSplit) -> Any:
-    unscored = {} if split.labelled else dict(format_only=True)
-    if cfg.task == "detection":
-        with_masks = predicts_masks(cfg) and (data.has_masks or not split.labelled)
-        metric = next((m for m in nodes(old) if type_name(m) == "FastCocoMetric"), {})
-        metric = {**metric, "type": "FastCocoMetric", "ann_file": str(split.file), **unscored}
-        metric["metric"] = ["bbox", "segm"] if with_masks else ["bbox"]
-        if unscored:
-            metric["outfile_prefix"] = str(Path(cfg.work_dir, split.name))
-            _log.info(f"No labels to score against: writing {metric['outfile_prefix']}.*.json")
-        return metric
-    if unscored:
-        raise DataError(
-            f"The split {split.name} has no labels to score against. "
-            "`swin-dense predict CHECKPOINT FOLDER --out DIR` writes its predictions."
-        )
-    return old
+def reads_prepared_files(cfg: Config) -> bool:
+    """Whether this is the final config of a run on a dataset that was given to it."""
+    dataset = innermost_dataset(cfg.train_dataloader)
+    return "trained_with" in cfg and Path(dataset.get("ann_file", "")).match("prepared/*/*.json")
 
 
 def classes_of(cfg: Config, phase: str) -> list[str]:
@@ -124,6 +83,6 @@ def require_own_files(cfg: Config, phases: tuple[str, ...]) -> None:
         stuff = any("stuffthingmaps" in path.parts for path in missing)
         raise DataError(
             f"The config's dataset is missing. From {Path.cwd()}, it expects:\n{listing}"
-            "Put or link it there, or give any dataset's folder with --data DIR."
+            f"Put or link it there, or give any dataset's folder with {option('data')}."
             + (" `swin-dense stuff-maps` makes the stuff maps." if stuff else "")
         )

@@ -1,4 +1,4 @@
-"""Fits the model to what it learns from: classes, kinds of label and image bands."""
+"""Fits the model to what it learns from: classes, kinds of label and image channels."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,10 @@ from typing import Any
 from mmengine.config import Config
 
 from ..data import Prepared
-from .pipelines import drop_steps, steps_of
-from .walk import nodes, set_num_classes, type_name
+from ..errors import ConfigError
+from ..messages import option
+from .pipelines import drop_steps, replace_step
+from .walk import metrics_of, nodes, steps_of, type_name
 
 _log = logging.getLogger("swin_dense")
 
@@ -25,7 +27,7 @@ class ModelShape:
     masks: bool = True
     stuff: bool = True
     pixel_type: str = "uint8"
-    bands: int = 3
+    channels: int = 3
     mean: Sequence[float] | None = None  # None: ordinary photos, normalised as the config says
     std: Sequence[float] | None = None
 
@@ -34,7 +36,7 @@ class ModelShape:
         shape = cls(data.classes, data.has_masks, data.has_stuff_maps, data.pixel_type)
         if data.mean is None:
             return shape
-        return replace(shape, bands=data.bands, mean=data.mean, std=data.std)
+        return replace(shape, channels=data.channels, mean=data.mean, std=data.std)
 
     @classmethod
     def of_trained(cls, final_config: Mapping[str, Any], classes: Sequence[str]) -> "ModelShape":
@@ -46,7 +48,7 @@ class ModelShape:
             masks=bool(roi_head.get("mask_head")),
             stuff=bool(roi_head.get("semantic_head")),
             pixel_type=str(final_config.get("pixel_type", "uint8")),
-            bands=int(model["backbone"].get("in_channels", 3)),
+            channels=int(model["backbone"].get("in_channels", 3)),
             mean=[float(value) for value in preprocessor.get("mean") or []] or None,
             std=[float(value) for value in preprocessor.get("std") or []] or None,
         )
@@ -66,7 +68,52 @@ def fit_model(cfg: Config, shape: ModelShape) -> None:
             "For COCO, `swin-dense stuff-maps` makes them."
         )
         _remove_branch(cfg, "semantic", loading="with_seg", padding="pad_seg")
-    _set_bands(cfg, shape)
+    _set_channels(cfg, shape)
+
+
+def set_num_classes(model: dict, count: int) -> None:
+    stuff_head = (model.get("roi_head") or {}).get("semantic_head")  # COCO-Stuff's own classes
+    for settings in nodes(model):
+        if settings is stuff_head:
+            continue
+        for key in ("num_classes", "num_things_classes"):
+            if key in settings:
+                _fit_class_weights(settings, settings[key], count)
+                settings[key] = count
+
+
+def _fit_class_weights(head: dict, old: int, new: int) -> None:
+    """Mask2Former's loss lists a weight for each class and one for "no object"."""
+    for loss in nodes(head):
+        weights = loss.get("class_weight")
+        if isinstance(weights, list) and len(weights) == old + 1 and len(set(weights[:-1])) == 1:
+            loss["class_weight"] = [weights[0]] * new + weights[-1:]
+
+
+def set_max_dets(cfg: Config, limit: int) -> None:
+    """Let the model return, and the metric count, up to `limit` detections per image."""
+    test_cfg = cfg.model.get("test_cfg") or {}
+    last_stage = test_cfg.get("rcnn", test_cfg)
+    cap = next((key for key in ("max_per_img", "max_per_image") if key in last_stage), None)
+    if cap is None:
+        raise ConfigError(
+            f"{option('max_dets')} is for detectors, and {type_name(cfg.model)} has no such cap."
+        )
+    last_stage[cap] = limit
+    for settings in nodes(test_cfg):
+        for key in ("nms_pre", "max_per_img"):  # earlier stages must let that many through
+            if settings.get(key, -1) > 0:
+                settings[key] = max(settings[key], limit)
+    for settings in nodes(cfg.model):
+        queries = settings.get("num_proposals", settings.get("num_queries", limit))
+        if queries < last_stage[cap]:
+            last_stage[cap] = queries
+            _log.warning(f"This model has {queries} queries, so it finds at most as many objects.")
+    for metric in metrics_of(cfg):
+        if type_name(metric) == "FastCocoMetric":
+            metric["max_dets"] = limit
+    if merging := (cfg.get("tta_model") or {}).get("tta_cfg"):
+        merging["max_per_img"] = limit
 
 
 def predicts_masks(cfg: Config) -> bool:
@@ -84,21 +131,20 @@ def _remove_branch(cfg: Config, branch: str, *, loading: str, padding: str) -> N
             step[loading] = False
 
 
-def _set_bands(cfg: Config, shape: ModelShape) -> None:
+def _set_channels(cfg: Config, shape: ModelShape) -> None:
     preprocessor = cfg.model.get("data_preprocessor") or {}
     if shape.mean is None or list(shape.mean) == list(preprocessor.get("mean") or []):
         return
     preprocessor.update(mean=list(shape.mean), std=list(shape.std or []))
-    if shape.bands != 3:
+    if shape.channels != 3:
         preprocessor["bgr_to_rgb"] = False
-        cfg.model.backbone["in_channels"] = shape.bands
+        cfg.model.backbone["in_channels"] = shape.channels
     for step in steps_of(cfg):
         if type_name(step) in ("LoadImage", "LoadImageFromFile"):
-            step.clear()
-            step.update(type="LoadImage", bands=shape.bands)
+            replace_step(step, type="LoadImage", bands=shape.channels)
     dropped = drop_steps(cfg, _needs_8_bit_colour)
     _log.info(
-        f"The images have {shape.bands} band(s) and are not 8-bit photos: the stem and the "
+        f"The images have {shape.channels} channel(s) and are not 8-bit photos: the stem and the "
         "normalisation follow them."
         + (
             f" Left out, as they need 8-bit colour: {', '.join(sorted(dropped))}."

@@ -1,33 +1,25 @@
-"""--image-size and --no-flip, and the steps that a dataset's labels or bands rule out."""
+"""Edits to a config's pipelines: the image size, flips, test-time augmentation."""
 
-from collections.abc import Callable, Iterator
+import copy
+from collections.abc import Callable
 from typing import Any
 
-from mmengine.config import Config
+from mmengine.config import Config, ConfigDict
 
 from ..errors import ConfigError
-from .walk import innermost_dataset, nodes, type_name
+from ..messages import option
+from .walk import innermost_dataset, nodes, pipelines_of, steps_of, type_name
 
-_SIZE_KEYS = ("scale", "scales", "img_scale", "crop_size", "size")
-
-
-def steps_of(cfg: Config) -> Iterator[dict]:
-    """Every step of every pipeline, each once."""
-    steps = (step for pipeline in _pipelines(cfg) for step in nodes(pipeline))
-    yield from {id(step): step for step in steps}.values()
-
-
-def _pipelines(cfg: Config) -> Iterator[list]:
-    for node in nodes(cfg._cfg_dict):
-        for key, value in node.items():
-            if str(key).endswith("pipeline") and isinstance(value, list):
-                yield value
+_SIZE_KEYS = (
+    *("scale", "scales", "img_scale", "crop_size", "size", "max_size"),
+    *("stride", "border", "random_size_range"),
+)
 
 
 def drop_steps(cfg: Config, unwanted: Callable[[dict], bool]) -> set[str]:
     """Remove matching steps from the top level of each pipeline, and return their types."""
     dropped = set()
-    for pipeline in _pipelines(cfg):
+    for pipeline in pipelines_of(cfg):
         dropped |= {type_name(step) for step in pipeline if unwanted(step)}
         pipeline[:] = [step for step in pipeline if not unwanted(step)]
     return dropped
@@ -35,22 +27,28 @@ def drop_steps(cfg: Config, unwanted: Callable[[dict], bool]) -> set[str]:
 
 def set_image_size(cfg: Config, size: int) -> None:
     """Make the crop, or else the short side at test time, `size`; every other size follows."""
-    ratio = size / _nominal_size(cfg)
-    inference = cfg.model.get("test_cfg") or {}  # a sliding window
-    for settings in (*steps_of(cfg), cfg.model.get("data_preprocessor") or {}, inference):
-        for key in (*_SIZE_KEYS, "stride"):
+    if not (nominal := nominal_size(cfg)):
+        raise ConfigError(
+            f"{option('image_size')} needs a test pipeline that resizes; this config's does not."
+        )
+    ratio = size / nominal
+    # The preprocessor pads to a size, at any depth; `test_cfg` may hold a sliding window.
+    in_model = nodes([cfg.model.get("data_preprocessor"), cfg.model.get("test_cfg")])
+    for settings in {id(node): node for node in (*steps_of(cfg), *in_model)}.values():
+        for key in _SIZE_KEYS:
             if _is_pixels(settings.get(key)):
                 settings[key] = _scaled(settings[key], ratio)
 
 
-def _nominal_size(cfg: Config) -> int:
+def nominal_size(cfg: Config) -> int | None:
+    """The crop, or else the short side at test time."""
     loaders = [cfg[name] for name in ("test_dataloader", "val_dataloader") if cfg.get(name)]
     steps = list(nodes([innermost_dataset(loader)["pipeline"] for loader in loaders]))
     candidates: list[Any] = [(cfg.model.get("data_preprocessor") or {}).get("size")]
     candidates += [step.get(key) for key in ("crop_size", "size", "scale") for step in steps]
     for candidate in filter(_is_pixels, candidates):
         return candidate if isinstance(candidate, int) else min(candidate)
-    raise ConfigError("--image-size needs a test pipeline that resizes; this config's does not.")
+    return None
 
 
 def _is_pixels(value: Any) -> bool:
@@ -63,7 +61,7 @@ def _is_pixels(value: Any) -> bool:
 def _scaled(value: Any, ratio: float) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(_scaled(item, ratio) for item in value)
-    return max(1, round(value * ratio)) if value > 0 else value
+    return value if value in (0, -1) else round(value * ratio) or 1  # -1 stands for "any"
 
 
 def forbid_flips(cfg: Config) -> None:
@@ -80,3 +78,19 @@ def forbid_flips(cfg: Config) -> None:
 
 def _is_flip(step: dict) -> bool:
     return type_name(step) == "RandomFlip"
+
+
+def use_tta(cfg: Config) -> None:
+    """Test at the config's several scales and flips, and merge the predictions."""
+    if "tta_model" not in cfg or "tta_pipeline" not in cfg:
+        raise ConfigError(
+            f"{option('tta')} needs `tta_model` and `tta_pipeline`, which this config lacks."
+        )
+    cfg.model = ConfigDict(**cfg.tta_model, module=cfg.model)
+    if cfg.get("test_dataloader"):
+        innermost_dataset(cfg.test_dataloader)["pipeline"] = copy.deepcopy(cfg.tta_pipeline)
+
+
+def replace_step(step: dict, **settings: Any) -> None:
+    step.clear()
+    step.update(settings)

@@ -1,11 +1,21 @@
-"""--iters and --epochs: the whole schedule is redrawn to the new length."""
+"""The length of a run, and the schedule redrawn to fit it."""
 
+import logging
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
 from mmengine.config import Config
+from mmengine.dist import get_world_size
 
 from ..errors import ConfigError
-from .walk import type_name
+from ..messages import option
+from ..weights import to_plain
+from .loaders import training_images
+from .walk import as_list, type_name
+
+_log = logging.getLogger("swin_dense")
 
 # Positions that a scheduler counts from its own start.
 _LENGTHS = ("T_max", "step_size", "total_steps")
@@ -16,50 +26,128 @@ _CHECKPOINTS = 4  # in a run too short to validate that often
 _LOG_LINES = 12  # at least
 
 
-def run_for_steps(cfg: Config, steps: int) -> None:
-    validations, checkpoints = _fit(cfg, steps)
-    cfg.train_cfg = dict(
-        type="IterBasedTrainLoop", max_iters=steps, val_interval=math.ceil(steps / validations)
-    )
-    _count_in(cfg, epochs=False, checkpoint_interval=math.ceil(steps / checkpoints))
+@dataclass(frozen=True)
+class Length:
+    steps: int
+    steps_per_epoch: int
+    by_epoch: bool
+
+    @property
+    def epochs(self) -> float:
+        return self.steps / self.steps_per_epoch
 
 
-def run_for_epochs(cfg: Config, epochs: int, steps_per_epoch: int) -> None:
-    validations, checkpoints = _fit(cfg, epochs * steps_per_epoch)
-    cfg.train_cfg = dict(
-        type="EpochBasedTrainLoop", max_epochs=epochs, val_interval=math.ceil(epochs / validations)
-    )
-    _count_in(cfg, epochs=True, checkpoint_interval=math.ceil(epochs / checkpoints))
+def steps_per_epoch(cfg: Config) -> int:
+    images = math.ceil(training_images(cfg) / get_world_size())
+    batches = images / cfg.train_dataloader.get("batch_size", 1)
+    batches = math.floor(batches) if cfg.train_dataloader.get("drop_last") else math.ceil(batches)
+    return max(1, math.ceil(batches / (cfg.get("accumulate") or 1)))
 
 
-def _fit(cfg: Config, steps: int) -> tuple[int, int]:
-    """Refit the schedulers, and return how many validations and checkpoints the run gets."""
+def length_of(cfg: Config, per_epoch: int, iters: int | None, epochs: int | None) -> Length:
+    """The length that was asked for, or else the config's."""
+    if not iters and not epochs:
+        iters, epochs = cfg.train_cfg.get("max_iters"), cfg.train_cfg.get("max_epochs")
+    return Length(epochs * per_epoch if epochs else iters or 0, per_epoch, by_epoch=bool(epochs))
+
+
+def fitted_steps(cfg: Config) -> int | None:
+    """The steps that a final config's schedule was fitted to, if it was."""
+    if "fitted_from" in cfg:
+        return cfg.fitted_from["steps"]
+    # Release 0.1 kept no record, but only fitting leaves an epoch loop with no epoch scheduler.
+    schedulers = as_list(cfg.get("param_scheduler"))
+    counts_steps = schedulers and not any(s.get("by_epoch", True) for s in schedulers)
+    if "trained_with" in cfg and cfg.train_cfg.get("max_epochs") and counts_steps:
+        return max(scheduler.get("end", 0) for scheduler in schedulers) or None
+    return None
+
+
+def fit_schedule(cfg: Config, length: Length, *, validations: int | None = None) -> None:
+    """Redraw the rate, the validations and the checkpoints over `length`."""
+    source = _source(cfg)
+    cfg.param_scheduler = _refit(source, length.steps) or None
+    cfg.fitted_from = dict(source, steps=length.steps)
+
+    validations = validations or min(source["validations"], length.steps // _STEPS_PER_VALIDATION)
+    checkpoints = max(1, validations, min(_CHECKPOINTS, length.steps // _STEPS_PER_CHECKPOINT))
+    count = round(length.epochs) if length.by_epoch else length.steps
+    loop, unit = ("Epoch", "epochs") if length.by_epoch else ("Iter", "iters")
+    cfg.train_cfg = {
+        "type": f"{loop}BasedTrainLoop",
+        f"max_{unit}": count,
+        "val_interval": math.ceil(count / max(1, validations)),
+    }
+
+    hooks = cfg.setdefault("default_hooks", {})
+    checkpoint = hooks.setdefault("checkpoint", dict(type="CheckpointHook"))
+    checkpoint.update(by_epoch=length.by_epoch, interval=math.ceil(count / checkpoints))
+    logger = hooks.setdefault("logger", dict(type="LoggerHook"))
+    logger["interval"] = max(1, min(logger.get("interval", 50), length.steps // _LOG_LINES))
+    logger["log_metric_by_epoch"] = length.by_epoch
+    cfg.log_processor = {**(cfg.get("log_processor") or {}), "by_epoch": length.by_epoch}
+    sampler = cfg.train_dataloader["sampler"]
+    if type_name(sampler) in ("DefaultSampler", "InfiniteSampler"):
+        sampler["type"] = "DefaultSampler" if length.by_epoch else "InfiniteSampler"
+
+
+def refuse_ambiguous_units(cfg: Config, length: Length, overrides: Mapping[str, Any]) -> None:
+    """Fitted schedulers count steps, so a position typed in epochs would be misread."""
+    schedulers = _source(cfg)["schedulers"]
+    for index, scheduler in enumerate(schedulers if length.by_epoch else ()):
+        for name in ("milestones", "begin", "end", *_LENGTHS):
+            key = f"param_scheduler.{index}.{name}"
+            values = as_list(overrides.get(key))
+            if values and scheduler.get("by_epoch", True) and max(values) <= length.epochs:
+                steps = ",".join(str(value * length.steps_per_epoch) for value in values)
+                raise ConfigError(
+                    f"{key}={overrides[key]} could count epochs, as the config does, or steps, as "
+                    f"a schedule fitted to {option('epochs')} does. For epochs, give {steps}. "
+                    f"For steps, set the length with {option('iters', length.steps)}."
+                )
+
+
+def warn_if_rate_never_decays(cfg: Config, length: Length) -> None:
+    for scheduler in as_list(cfg.get("param_scheduler")):
+        in_epochs = scheduler.get("by_epoch", True)
+        first = scheduler.get("begin", 0) + min(scheduler.get("milestones") or [0])
+        if first >= (length.epochs if in_epochs else length.steps) and length.steps > 9:
+            _log.warning(
+                f"The run ends before {type_name(scheduler)} lowers the rate at "
+                f"{'epoch' if in_epochs else 'step'} {first}. Set the length with "
+                f"{option('epochs')} or {option('iters')}, and the schedule fits to it."
+            )
+
+
+def _source(cfg: Config) -> dict:
+    """The curve to redraw: its schedulers, and the length that they are drawn over."""
+    schedulers = to_plain(as_list(cfg.get("param_scheduler")))
+    if any("type" not in scheduler for scheduler in schedulers):
+        raise ConfigError("A schedule can be fitted only to a config with a single optimizer.")
     by_epoch = bool(cfg.train_cfg.get("max_epochs"))
     length = cfg.train_cfg["max_epochs" if by_epoch else "max_iters"]
-    schedulers = cfg.get("param_scheduler") or []
-    if isinstance(schedulers, dict):
-        if "type" not in schedulers:
-            raise ConfigError("--iters and --epochs need a config with a single optimizer.")
-        schedulers = [schedulers]
-    cfg.param_scheduler = _refit(schedulers, by_epoch, length, steps) or None
-
-    logger = cfg.default_hooks.setdefault("logger", dict(type="LoggerHook"))
-    logger["interval"] = max(1, min(logger.get("interval", 50), steps // _LOG_LINES))
-    recipe_validations = math.ceil(length / cfg.train_cfg.get("val_interval", 1))
-    validations = max(1, min(recipe_validations, steps // _STEPS_PER_VALIDATION))
-    return validations, max(validations, min(_CHECKPOINTS, steps // _STEPS_PER_CHECKPOINT))
+    validations = math.ceil(length / cfg.train_cfg.get("val_interval", 1))
+    if steps := fitted_steps(cfg):
+        earlier = to_plain(cfg.get("fitted_from"))
+        if earlier and _refit(earlier, steps) == schedulers:  # not edited since
+            return earlier
+        if not any(scheduler.get("by_epoch", True) for scheduler in schedulers):
+            by_epoch, length = False, steps
+    return dict(schedulers=schedulers, by_epoch=by_epoch, length=length, validations=validations)
 
 
-def _refit(schedulers: list[dict], by_epoch: bool, length: int, steps: int) -> list[dict]:
+def _refit(source: dict, steps: int) -> list[dict]:
     """The same curve over `steps`, every scheduler counting steps."""
-    warm_ups = {s["end"] for s in schedulers if _is_fixed_warm_up(s)}
+    length = source["length"]
+    warm_ups = {s["end"] for s in source["schedulers"] if _is_fixed_warm_up(s)}
     refitted = []
-    for old in schedulers:
+    for old in source["schedulers"]:
         in_epochs = old.get("by_epoch", True)
-        if in_epochs != by_epoch and not _is_fixed_warm_up(old):
+        if in_epochs != source["by_epoch"] and not _is_fixed_warm_up(old):
             raise ConfigError(
                 f"{type_name(old)} counts {'epochs' if in_epochs else 'steps'} and the loop does "
-                "not, so --iters and --epochs cannot rescale it. Set it with --cfg-options."
+                f"not, so {option('iters')} and {option('epochs')} cannot rescale it. "
+                f"Set the length and the schedule with {option('cfg_options')}."
             )
 
         def position(value: float, in_epochs: bool = in_epochs) -> int:
@@ -91,14 +179,3 @@ def _is_fixed_warm_up(scheduler: dict) -> bool:
         and not scheduler.get("begin")
         and "end" in scheduler
     )
-
-
-def _count_in(cfg: Config, *, epochs: bool, checkpoint_interval: int) -> None:
-    hooks = cfg.default_hooks
-    checkpoint = hooks.setdefault("checkpoint", dict(type="CheckpointHook"))
-    checkpoint.update(by_epoch=epochs, interval=checkpoint_interval)
-    hooks["logger"]["log_metric_by_epoch"] = epochs
-    cfg.log_processor = {**(cfg.get("log_processor") or {}), "by_epoch": epochs}
-    sampler = cfg.train_dataloader["sampler"]
-    if type_name(sampler) in ("DefaultSampler", "InfiniteSampler"):
-        sampler["type"] = "DefaultSampler" if epochs else "InfiniteSampler"

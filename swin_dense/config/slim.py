@@ -1,9 +1,8 @@
 """Shrinks a shipped config's model to one that trains in seconds, for the demo and for tests."""
 
-from collections.abc import Iterator
-from typing import Any
-
 from mmengine.config import Config
+
+from .walk import nodes
 
 _STAGE_WIDTHS = (32, 64, 128, 256)
 _HEAD_WIDTH = 32
@@ -33,22 +32,13 @@ def slim(cfg: Config) -> None:
     model = cfg.model
     for name, part in model.items():
         if name not in ("backbone", "data_preprocessor"):
-            for settings in _dicts(part):
+            for settings in nodes(part):
                 _apply_limits(settings)
     _slim_backbone(model.backbone)
     _connect_to_backbone(model)
     for phase, stage in (("train_cfg", "rpn_proposal"), ("test_cfg", "rpn")):
         if proposals := (model.get(phase) or {}).get(stage):
             proposals["max_per_img"] = _PROPOSALS
-
-
-def _dicts(value: Any) -> Iterator[dict]:
-    if isinstance(value, dict):
-        yield value
-        value = list(value.values())
-    if isinstance(value, list | tuple):
-        for item in value:
-            yield from _dicts(item)
 
 
 def _apply_limits(settings: dict) -> None:
@@ -71,7 +61,7 @@ def _slim_backbone(backbone: dict) -> None:
 def _connect_to_backbone(model: dict) -> None:
     widths = [_STAGE_WIDTHS[stage] for stage in model["backbone"].get("out_indices", range(4))]
     for name in ("neck", "decode_head", "auxiliary_head", "head"):
-        for part in _dicts(model.get(name)):
+        for part in nodes(model.get(name)):
             if isinstance(part.get("in_channels"), list | tuple):
                 part["in_channels"] = list(widths)
             elif "in_channels" in part:

@@ -1,19 +1,15 @@
-"""Edits to a config that training, testing and prediction share."""
+"""Finding things in a config."""
 
-import copy
-import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from mmengine.config import Config, ConfigDict
-
-from ..errors import ConfigError
-
-_log = logging.getLogger("swin_dense")
+from mmengine.config import Config
 
 
 def nodes(value: Any) -> Iterator[dict]:
-    """Every dict in a piece of config, outermost first."""
+    """Every dict in a config or a piece of one, outermost first."""
+    if isinstance(value, Config):
+        value = [value[key] for key in value]
     if isinstance(value, dict):
         yield value
         value = list(value.values())
@@ -22,13 +18,18 @@ def nodes(value: Any) -> Iterator[dict]:
             yield from nodes(item)
 
 
-def type_name(node: dict) -> str:
+def type_name(node: Mapping[str, Any]) -> str:
     """A node's `type` without its scope, whether it is given as a string or as a class."""
     kind = node.get("type", "")
     return kind.rpartition(".")[2] if isinstance(kind, str) else kind.__name__
 
 
-def innermost_dataset(loader: dict) -> dict:
+def as_list(value: Any) -> list:
+    """For the keys under which upstream takes one item or a list of them."""
+    return list(value) if isinstance(value, list | tuple) else [value] if value else []
+
+
+def innermost_dataset(loader: Mapping[str, Any]) -> dict:
     """The dataset that reads the files, inside any wrappers that repeat or join datasets."""
     dataset = loader["dataset"]
     while "dataset" in dataset or "datasets" in dataset:
@@ -36,53 +37,43 @@ def innermost_dataset(loader: dict) -> dict:
     return dataset
 
 
-def set_num_classes(model: dict, count: int) -> None:
-    stuff_head = (model.get("roi_head") or {}).get("semantic_head")  # COCO-Stuff's own classes
-    for settings in nodes(model):
-        if settings is stuff_head:
-            continue
-        for key in ("num_classes", "num_things_classes"):
-            if key in settings:
-                _fit_class_weights(settings, settings[key], count)
-                settings[key] = count
+def pipelines_of(cfg: Config) -> Iterator[list]:
+    for node in (cfg, *nodes(cfg)):
+        for key, value in node.items():
+            if str(key).endswith("pipeline") and isinstance(value, list):
+                yield value
 
 
-def _fit_class_weights(head: dict, old: int, new: int) -> None:
-    """Mask2Former's loss lists a weight for each class and one for "no object"."""
-    for loss in nodes(head):
-        weights = loss.get("class_weight")
-        if isinstance(weights, list) and len(weights) == old + 1 and len(set(weights[:-1])) == 1:
-            loss["class_weight"] = [weights[0]] * new + weights[-1:]
+def steps_of(cfg: Config) -> list[dict]:
+    """Every step of every pipeline, each once."""
+    return list({id(step): step for step in nodes(list(pipelines_of(cfg)))}.values())
 
 
-def set_max_dets(cfg: Config, limit: int) -> None:
-    """Let the model return, and the metric count, up to `limit` detections per image."""
-    test_cfg = cfg.model.get("test_cfg") or {}
-    last_stage = test_cfg.get("rcnn", test_cfg)
-    cap = next((key for key in ("max_per_img", "max_per_image") if key in last_stage), None)
-    if cap is None:
-        raise ConfigError(
-            f"--max-dets is for detectors, and {type_name(cfg.model)} has no such cap."
-        )
-    last_stage[cap] = limit
-    for settings in nodes(test_cfg):
-        for key in ("nms_pre", "max_per_img"):  # earlier stages must let that many through
-            if settings.get(key, -1) > 0:
-                settings[key] = max(settings[key], limit)
-    for settings in nodes(cfg.model):
-        queries = settings.get("num_proposals", settings.get("num_queries", limit))
-        if queries < last_stage[cap]:
-            last_stage[cap] = queries
-            _log.warning(f"This model has {queries} queries, so it finds at most as many objects.")
-    for metric in nodes([cfg.get("val_evaluator"), cfg.get("test_evaluator")]):
-        if type_name(metric) == "FastCocoMetric":
-            metric["max_dets"] = limit
+def metrics_of(cfg: Config) -> Iterator[dict]:
+    return nodes([cfg.get("val_evaluator"), cfg.get("test_evaluator")])
 
 
-def use_tta(cfg: Config) -> None:
-    """Test at the config's several scales and flips, and merge the predictions."""
-    if "tta_model" not in cfg or "tta_pipeline" not in cfg:
-        raise ConfigError("--tta needs `tta_model` and `tta_pipeline`, which this config lacks.")
-    cfg.model = ConfigDict(**cfg.tta_model, module=cfg.model)
-    if cfg.get("test_dataloader"):
-        innermost_dataset(cfg.test_dataloader)["pipeline"] = copy.deepcopy(cfg.tta_pipeline)
+def differences(before: Any, now: Any, where: str, ignored: Collection[str] = ()) -> Iterator[str]:
+    """Each setting that differs between two pieces of plain config, in words."""
+    if isinstance(before, dict) and isinstance(now, dict):
+        for key in sorted({*before, *now} - {*ignored}, key=str):
+            yield from differences(
+                before.get(key), now.get(key), f"{where}.{key}".lstrip("."), ignored
+            )
+    elif (
+        isinstance(before, list | tuple)
+        and isinstance(now, list | tuple)
+        and len(before) == len(now)
+    ):
+        for index, (old, new) in enumerate(zip(before, now, strict=True)):
+            yield from differences(old, new, f"{where}.{index}", ignored)
+    elif before != now:
+        yield f"{where} was {before!r:.60} and is now {now!r:.60}"
+
+
+def __getattr__(name: str) -> Any:
+    if name not in ("set_num_classes", "set_max_dets"):
+        raise AttributeError(name)
+    from . import model
+
+    return getattr(model, name)

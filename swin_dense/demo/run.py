@@ -5,11 +5,11 @@ from pathlib import Path
 
 from mmengine.config import Config
 
+from ..api import train
 from ..config.files import load_config, save_config
 from ..config.slim import slim
 from ..inference import Predictor
-from ..training.options import TrainOptions
-from ..training.runs import Outcome, train
+from ..training.runs import Run
 from .shapes import write_shapes
 
 _SIDE = 128
@@ -21,24 +21,22 @@ _MODELS = {
 }
 
 
-def run_demo(work_dir: Path, steps: int | None = None) -> Iterator[tuple[Outcome, Path]]:
+def run_demo(work_dir: Path, steps: int | None = None) -> Iterator[tuple[Run, Path]]:
     """Yield each model's outcome and its folder of pictures. Run again, it resumes."""
     data = write_shapes(work_dir / "shapes", side=_SIDE)
     for name, (recipe, default_steps, batch_size) in _MODELS.items():
         config = work_dir / f"{name}_demo.py"
         save_config(_demo_config(recipe), config)
         outcome = train(
-            TrainOptions(
-                config=str(config),
-                work_dir=work_dir / name,
-                data=data,
-                iters=steps or default_steps,
-                batch_size=batch_size,
-                image_size=_SIDE,
-                lr=1e-3,
-                seed=0,
-                resume="auto",
-            )
+            config,
+            work_dir=work_dir / name,
+            data=data,
+            iters=steps or default_steps,
+            batch_size=batch_size,
+            image_size=_SIDE,
+            lr=1e-3,
+            seed=0,
+            resume=True,
         )
         assert outcome is not None  # one process
         yield outcome, _draw(outcome.work_dir, sorted((data / "val").iterdir())[:_PICTURES])

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from ..outputs import write_text
+
 _FILE = "history.jsonl"
 
 
@@ -24,7 +26,7 @@ def rewind_history(work_dir: Path, step: int) -> None:
     """Forget what happened after `step`, since the run is about to repeat it."""
     # A validation at `step` itself is repeated too.
     kept = [e for e in read_history(work_dir) if e["step"] + ("metrics" in e) <= step]
-    (work_dir / _FILE).write_text("".join(json.dumps(entry) + "\n" for entry in kept))
+    write_text(work_dir / _FILE, "".join(json.dumps(entry) + "\n" for entry in kept))
 
 
 def append_history(work_dir: Path, **entry: Any) -> None:

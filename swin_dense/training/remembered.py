@@ -1,64 +1,104 @@
-"""The training flags that `test` repeats, so that a checkpoint scores as it did in training."""
+"""The training options that `test` repeats, so that a checkpoint scores as it did in training."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from mmengine.config import Config
 
-from ..weights.checkpoint import Checkpoint
-from .options import RunOptions, ScoreOptions
+from ..config.stored import is_safe_override
+from ..config.walk import differences, nodes
+from ..errors import CheckpointError, DataError
+from ..messages import option
+from ..options import EvaluateOptions, RunOptions
+from ..weights import Checkpoint, to_plain
+
+Options = TypeVar("Options", bound=RunOptions)
 
 _log = logging.getLogger("swin_dense")
 
-
-def remember(cfg: Config, options: RunOptions) -> None:
-    """Record the flags in the final config, which goes into each checkpoint."""
-    flags = dict(
-        data=str(options.data.absolute()) if options.data else None,
-        image_size=options.image_size,
-        max_dets=options.max_dets,
-        no_flip=options.no_flip,
-    )
-    earlier = cfg.get("trained_with") or {}  # when a final config is run again
-    cfg.trained_with = dict(
-        {name: value or earlier.get(name) for name, value in flags.items()},
-        model_options=[
-            *earlier.get("model_options", []),
-            *([key, value] for key, value in options.cfg_options.items() if key[:6] == "model."),
-        ],
-    )
+_PATHS = ("data",)
+_EDITS = ("image_size", "max_dets", "no_flip")  # a final config has these applied already
+# Settings that change how a model is started or run, but not what it computes.
+NOT_THE_MODEL = ("init_cfg", "pretrained", "with_cp", "backend")
 
 
-def recall(cfg: Config, options: ScoreOptions, checkpoint: Checkpoint) -> ScoreOptions:
-    """Fill the flags that were left out from those that the checkpoint was trained with."""
-    record = (checkpoint.config or {}).get("trained_with") or {}
-    found: dict[str, Any] = {}
-    if record.get("data") and not options.data:
-        found["data"] = Path(record["data"])
-    if "trained_with" not in cfg:  # a final config has the rest applied already
-        for name in ("image_size", "max_dets", "no_flip"):
-            if isinstance(record.get(name), int) and record[name] and not getattr(options, name):
-                found[name] = record[name]
-    spelled = [
-        f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}")
-        for name, value in found.items()
+def remember(cfg: Config, options: RunOptions, **facts: Any) -> None:
+    """Record the options and `facts` in the final config, which goes into each checkpoint."""
+    record = dict(cfg.get("trained_with") or {})  # when a final config is run again
+    paths = {name: getattr(options, name) for name in _PATHS}
+    if any(paths.values()):
+        record.update({name: path and str(path.absolute()) for name, path in paths.items()})
+    record.update({name: getattr(options, name) or record.get(name) for name in _EDITS})
+    record["model_options"] = [
+        *record.get("model_options", []),
+        *([key, value] for key, value in options.cfg_options.items() if key.startswith("model.")),
     ]
-    if spelled:
-        _log.info(f"As in training: {' '.join(spelled)}")
-    # Numbers only: a string from a stranger's checkpoint could name code to run.
-    numeric = {
-        key: value
-        for key, value in record.get("model_options", [])
-        if key.startswith("model.") and _is_numeric(value) and key not in options.cfg_options
-    }
-    if numeric:
-        _log.info(f"As in training: --cfg-options for {', '.join(numeric)}")
-    return replace(options, **found, cfg_options={**numeric, **options.cfg_options})
+    cfg.trained_with = record | facts
 
 
-def _is_numeric(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return all(map(_is_numeric, value))
-    return value is None or isinstance(value, int | float)
+def recall_data(options: Options, final_config: Mapping[str, Any]) -> Options:
+    """`options` with the dataset of training, unless they name one."""
+    record = final_config.get("trained_with") or {}
+    paths = {name: Path(record[name]) for name in _PATHS if record.get(name)}
+    if any(getattr(options, name) for name in _PATHS):
+        return options
+    for name, path in paths.items():
+        if not path.exists():
+            raise DataError(
+                f"The run was trained on {path}, which is no longer there. "
+                f"Say where it is now with {option(name)}."
+            )
+    return replace(options, **paths)
+
+
+def recall(cfg: Config, options: EvaluateOptions, checkpoint: Checkpoint) -> EvaluateOptions:
+    """Fill the options that were left out from those that the checkpoint was trained with."""
+    record = (checkpoint.config or {}).get("trained_with") or {}
+    found = recall_data(options, checkpoint.config or {})
+    overrides = {}
+    if "trained_with" not in cfg:
+        left_out = [name for name in _EDITS if not getattr(options, name)]
+        found = replace(found, **{name: record[name] for name in left_out if record.get(name)})
+        overrides = _model_overrides(record, options, checkpoint.path)
+    repeated = [
+        option(name, getattr(found, name))
+        for name in (*_PATHS, *_EDITS)
+        if getattr(found, name) != getattr(options, name)
+    ]
+    if repeated or overrides:
+        repeated += [option("cfg_options", overrides)] if overrides else []
+        _log.info(f"As in training: {' '.join(repeated)}")
+    return replace(found, cfg_options={**overrides, **options.cfg_options})
+
+
+def warn_of_another_model(cfg: Config, checkpoint: Checkpoint) -> None:
+    """Many settings change a model's output and none of its weights' shapes."""
+    if checkpoint.config is None:
+        return
+    models = checkpoint.config["model"], to_plain(cfg.model)
+    ignored = {*NOT_THE_MODEL, "train_cfg", "test_cfg", "drop_path_rate", "size", "batch_augments"}
+    ignored |= {key for node in nodes(models) for key in node if str(key).startswith("loss")}
+    if changes := list(differences(*models, "model", ignored)):
+        _log.warning(
+            f"The model being tested is not the one that was trained: {'; '.join(changes[:3])}. "
+            "Leave the config out to test the checkpoint's own."
+        )
+
+
+def _model_overrides(record: Mapping[str, Any], options: RunOptions, path: Path) -> dict[str, Any]:
+    overrides = {}
+    for key, value in record.get("model_options", []):
+        ignored = not key.startswith("model.") or {*key.split(".")} & {*NOT_THE_MODEL}
+        if ignored or key in options.cfg_options:
+            continue
+        if is_safe_override(key, value):
+            overrides[key] = value
+        elif key.endswith(".type") or isinstance(value, Mapping):
+            raise CheckpointError(
+                f"{path} was trained with {option('cfg_options', {key: value})}. That is not taken "
+                "from a checkpoint, because it could name code to run. Repeat it if you trust it."
+            )
+    return overrides

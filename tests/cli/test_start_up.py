@@ -2,7 +2,7 @@ import argparse
 
 import pytest
 
-from swin_dense.cli import _COMMANDS, run_flags
+from swin_dense.cli import _COMMANDS, flags
 from tests.support.command import run_python
 
 
@@ -51,10 +51,10 @@ def test_env_gives_the_remedy_for_a_broken_opencv(fresh_cli, tmp_path):
     ],
 )
 def test_cfg_options_values(text, value):
-    assert run_flags._value(text) == value
+    assert flags._value(text) == value
 
 
 @pytest.mark.parametrize("text", ["0", "-1", "1.5", "ten"])
 def test_counts_are_positive(text):
     with pytest.raises(argparse.ArgumentTypeError):
-        run_flags.positive_int(text)
+        flags.positive_int(text)

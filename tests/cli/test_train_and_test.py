@@ -28,8 +28,7 @@ def test_a_checkpoint_scores_as_it_did_in_training(cli, trained, task, tmp_path)
     assert "System environment" in next(run.work_dir.glob("*/*.log")).read_text()
 
     extras = ["--show-dir", tmp_path / "shown", "--out", tmp_path / "out.pkl"]
-    done = cli("test", run.config, run.work_dir, "--work-dir", tmp_path, *extras)
-    assert "--image-size 64" in done.output
+    cli("test", run.work_dir, "--work-dir", tmp_path, *extras)
     assert metrics(tmp_path) == metrics(run.work_dir)
     predictions = pickle.loads((tmp_path / "out.pkl").read_bytes())
     assert len(predictions) == len(list((tmp_path / "shown").glob("*.jpg"))) >= 5
@@ -45,6 +44,7 @@ def test_a_checkpoint_is_plain_data_with_the_datas_classes(trained):
 def test_the_final_config_runs_again(cli, trained, tmp_path):
     run = trained("segmentation")
     cli("test", run.work_dir / run.config.name, run.work_dir, "--work-dir", tmp_path)
+    assert [path.name[:9] for path in run.work_dir.glob("best_*.pth")] == ["best_mIoU"]
     assert metrics(tmp_path) == metrics(run.work_dir)
 
 
@@ -68,7 +68,8 @@ def test_epochs_overrides_and_tensorboard(cli, shapes, tiny_config, tmp_path):
     assert (tmp_path / "epoch_2.pth").is_file()
     assert list(tmp_path.rglob("events.out.tfevents*"))
     assert config.read_text() == before
-    cli("test", config, tmp_path, "--work-dir", tmp_path / "scored")  # recalls the narrower head
+    done = cli("test", config, tmp_path, "--work-dir", tmp_path / "scored")
+    assert "--image-size 32 --cfg-options model.decode_head.channels=16" in done.output
     assert metrics(tmp_path / "scored") == metrics(tmp_path)
 
 

@@ -9,8 +9,8 @@ from mmengine.registry import PARAM_SCHEDULERS
 
 from swin_dense.config import pipelines, schedule
 from swin_dense.config.files import load_config
-from swin_dense.config.model import ModelShape, fit_model
-from swin_dense.config.walk import set_max_dets, type_name
+from swin_dense.config.model import ModelShape, fit_model, set_max_dets
+from swin_dense.config.walk import nodes, type_name
 from swin_dense.errors import ConfigError
 
 MASK_RCNN, UPERNET = "mask_rcnn_swin_t_coco", "upernet_swin_t_ade20k"
@@ -19,6 +19,10 @@ _loaded = cache(load_config)
 
 def recipe(name):
     return copy.deepcopy(_loaded(name))
+
+
+def fit(cfg, steps=None, epochs=None, per_epoch=50):
+    schedule.fit_schedule(cfg, schedule.length_of(cfg, per_epoch, steps, epochs))
 
 
 def rates(cfg, steps):
@@ -39,7 +43,7 @@ def rates(cfg, steps):
 
 def test_step_schedule_shrinks_to_fit():
     cfg = recipe(MASK_RCNN)
-    schedule.run_for_steps(cfg, 120)
+    fit(cfg, steps=120)
     lr = rates(cfg, 120)
     assert lr[0] == pytest.approx(0.001)
     assert lr[11:90] == pytest.approx([1] * 79)
@@ -49,9 +53,45 @@ def test_step_schedule_shrinks_to_fit():
     assert not cfg.default_hooks.checkpoint.by_epoch
 
 
+def test_a_fitted_schedule_is_refitted_from_the_recipe():
+    cfg, direct = recipe(MASK_RCNN), recipe(MASK_RCNN)
+    fit(cfg, steps=3)
+    fit(cfg, epochs=40, per_epoch=200)
+    fit(direct, epochs=40, per_epoch=200)
+    assert (cfg.param_scheduler, cfg.train_cfg) == (direct.param_scheduler, direct.train_cfg)
+
+
+@pytest.mark.parametrize("recorded", [True, False], ids=["edited", "release 0.1"])
+def test_a_fitted_schedule_without_its_recipe_is_stretched(recorded):
+    cfg = recipe(MASK_RCNN)
+    fit(cfg, epochs=2, per_epoch=50)
+    cfg.trained_with, cfg.param_scheduler[1].milestones = {}, [50]
+    if not recorded:
+        cfg.pop("fitted_from")
+    assert schedule.fitted_steps(cfg) == 100
+    fit(cfg, epochs=2, per_epoch=20)
+    assert rates(cfg, 40)[19:21] == pytest.approx([1, 0.1])
+
+
+def test_milestones_that_could_count_epochs_or_steps_are_refused():
+    cfg = recipe(MASK_RCNN)
+    length = schedule.length_of(cfg, 50, None, 12)
+    schedule.refuse_ambiguous_units(cfg, length, {"param_scheduler.1.milestones": [400, 550]})
+    with pytest.raises(ConfigError, match="For epochs, give 400,550"):
+        schedule.refuse_ambiguous_units(cfg, length, {"param_scheduler.1.milestones": [8, 11]})
+
+
+def test_a_run_that_ends_before_its_decay_is_warned_of(caplog):
+    cfg = recipe(MASK_RCNN)
+    schedule.warn_if_rate_never_decays(cfg, schedule.length_of(cfg, 50, None, 36))
+    assert not caplog.text
+    schedule.warn_if_rate_never_decays(cfg, schedule.length_of(cfg, 50, None, 12))
+    assert "at epoch 27" in caplog.text
+
+
 def test_long_run_keeps_the_recipes_warm_up():
     cfg = recipe(MASK_RCNN)
-    schedule.run_for_epochs(cfg, 12, steps_per_epoch=7330)
+    fit(cfg, epochs=12, per_epoch=7330)
     warm_up, decay = cfg.param_scheduler
     assert warm_up.end == 500
     assert decay.milestones == [9 * 7330, 11 * 7330]
@@ -62,7 +102,7 @@ def test_long_run_keeps_the_recipes_warm_up():
 @pytest.mark.parametrize("steps", [1, 2, 3, 10, 19, 20, 21, 300])
 def test_any_length_reaches_the_rate_and_then_decays(name, steps):
     cfg = recipe(name)
-    schedule.run_for_steps(cfg, steps)
+    fit(cfg, steps=steps)
     lr = rates(cfg, steps)
     assert 0.85 < max(lr) < 1.001
     assert steps < 10 or lr[-1] < 0.11
@@ -70,13 +110,13 @@ def test_any_length_reaches_the_rate_and_then_decays(name, steps):
 
 def test_epochs_turn_a_step_based_recipe_into_a_finite_one():
     cfg = recipe(UPERNET)
-    schedule.run_for_epochs(cfg, 3, steps_per_epoch=20)
+    fit(cfg, epochs=3, per_epoch=20)
     assert cfg.train_dataloader.sampler.type == "DefaultSampler"
     assert cfg.param_scheduler[-1].end == 60
 
 
 def steps_named(pipeline, name):
-    return [step for step in pipelines.nodes(pipeline) if type_name(step) == name]
+    return [step for step in nodes(pipeline) if type_name(step) == name]
 
 
 def test_every_scale_follows_the_image_size():
@@ -93,6 +133,22 @@ def test_every_scale_follows_the_image_size():
     resize, crop = cfg.train_dataloader.dataset.pipeline[2:4]
     assert (resize.scale, resize.ratio_range) == ((1024, 256), (0.5, 2.0))
     assert crop.crop_size == cfg.model.data_preprocessor.size == (256, 256)
+
+
+def test_sizes_at_any_depth_follow_the_image_size(tmp_path):
+    def upstreams(name):
+        (tmp_path / "config.py").write_text(f"_base_ = {name!r}")
+        return load_config(tmp_path / "config.py")
+
+    cfg = upstreams("mmdet::mask2former/mask2former_r50_8xb2-lsj-50e_coco.py")
+    pipelines.set_image_size(cfg, 200)
+    assert cfg.model.data_preprocessor.batch_augments[0].size == (256, 256)
+    assert steps_named(cfg.train_dataloader, "RandomCrop")[0].crop_size == (256, 256)
+
+    cfg = upstreams("mmseg::mask2former/mask2former_r50_8xb2-160k_ade20k-512x512.py")
+    pipelines.set_image_size(cfg, 128)
+    resize = steps_named(cfg.train_dataloader, "RandomChoiceResize")[0]
+    assert (resize.scales[0], resize.max_size) == (64, 512)
 
 
 @pytest.mark.parametrize("name", [MASK_RCNN, UPERNET])

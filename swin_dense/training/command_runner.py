@@ -1,10 +1,11 @@
-"""What goes to the terminal and what to the log file.
+"""The runner behind `train` and `test`: what goes to the terminal, and what to the work folder.
 
-Upstream's config, environment and hook dumps go to the file alone. Its warnings, and our own
+Upstream's config, environment and hook dumps go to the log file alone. Its warnings, and our own
 messages, go to both.
 """
 
 import contextlib
+import copy
 import logging
 import warnings
 from collections.abc import Iterator
@@ -14,7 +15,9 @@ from typing import Any
 from mmengine.dist import master_only
 from mmengine.logging import MMLogger
 
-from ..config.files import save_config
+from ..config.files import config_source, save_config
+from ..config.stored import accepted_types
+from ..outputs import OwnFiles
 from .engine.runner import DenseRunner
 
 _log = logging.getLogger("swin_dense")
@@ -62,7 +65,10 @@ def logging_to_file() -> Iterator[None]:
 
 
 class CommandRunner(DenseRunner):
-    """The runner behind `train` and `test`."""
+    def build_model(self, model: Any) -> Any:
+        source = self.cfg.get("stored_in")
+        with accepted_types(Path(source)) if source else contextlib.nullcontext():
+            return super().build_model(model)
 
     def build_logger(self, *args: Any, **kwargs: Any) -> MMLogger:
         logger = super().build_logger(*args, **kwargs)
@@ -78,9 +84,13 @@ class CommandRunner(DenseRunner):
 
     @master_only
     def dump_config(self) -> None:
-        """Write the final config, but not over the user's own file or, in a test, training's."""
-        source = Path(self.cfg.filename)
-        target = Path(self.work_dir, source.name)
-        if not self.cfg.get("train_cfg") or (target.exists() and target.samefile(source)):
-            target = Path(self.log_dir, source.name)
-        save_config(self.cfg, target.with_suffix(".py"))
+        """Write the final config beside the log and, in training, to the work folder."""
+        source, cfg = Path(self.cfg.filename), copy.deepcopy(self.cfg)
+        name = f"{source.stem}.py"
+        if cfg.get("resume"):  # or a new run from this file would resume this one
+            cfg.update(resume=False, load_from=cfg.pop("started_from", None))
+        save_config(cfg, Path(self.log_dir, name))
+        own, target = OwnFiles(Path(self.work_dir), "train"), Path(self.work_dir, name)
+        if cfg.get("train_cfg") and (not target.exists() or own.owns(name)):
+            with own.writing(name) as file:
+                file.write_text(config_source(cfg), encoding="utf-8")

@@ -1,0 +1,72 @@
+"""The fields of a run's options as flags, and back as keywords."""
+
+import argparse
+import ast
+import contextlib
+import os
+from dataclasses import MISSING, fields
+from functools import partial
+from typing import Any
+
+from ..options import COUNT, OVERRIDES, SWITCH, Kind, RunOptions
+
+_POSITIONAL = ("config", "checkpoint")
+
+
+def _parsed(kind: Kind, text: str) -> Any:
+    with contextlib.suppress(ValueError):
+        if text and kind.accepts(value := kind.convert(text)):
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not {kind.wanted}")
+
+
+positive_int = partial(_parsed, COUNT)
+
+
+def add_flags(parser: argparse.ArgumentParser, options: type[RunOptions]) -> None:
+    shared = len(fields(RunOptions))
+    for field in (*fields(options)[shared:], *fields(options)[:shared]):
+        kind, bare = field.metadata["kind"], field.metadata["bare"]
+        how: dict[str, Any] = dict(type=partial(_parsed, kind), choices=kind.choices)
+        how["metavar"] = field.metadata["metavar"] or None
+        if kind is SWITCH:
+            how = dict(action="store_true")
+        elif kind is OVERRIDES:
+            how.update(type=_key_and_value, nargs="+", action="extend", default=[])
+        elif kind.many:
+            how.update(type=str, nargs="+", action="extend")
+        elif bare or (field.name in _POSITIONAL and field.default is not MISSING):
+            how.update(nargs="?", const=bare)
+        name = field.name if field.name in _POSITIONAL else f"--{field.name.replace('_', '-')}"
+        parser.add_argument(name, help=field.metadata["help"], **how)
+    parser.add_argument(
+        "--local-rank", "--local_rank", type=int, metavar="N", help="set by the launcher"
+    )
+
+
+def keywords_of(args: argparse.Namespace, options: type[RunOptions]) -> dict[str, Any]:
+    if args.local_rank is not None:
+        os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
+    keywords = {field.name: getattr(args, field.name) for field in fields(options)}
+    return keywords | dict(cfg_options={key: _value(text) for key, text in args.cfg_options})
+
+
+def _key_and_value(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE")
+    return key, value
+
+
+def _value(text: str) -> Any:
+    """As OpenMMLab reads it, but spaces inside text are kept, and a dict can be given."""
+    from mmengine.config import DictAction
+
+    if "{" in text or ("," in text and text[0] in "[(" and ("'" in text or '"' in text)):
+        with contextlib.suppress(SyntaxError, ValueError):
+            return ast.literal_eval(text)
+    if " " in text.strip() and "," not in text:
+        return text.strip("'\"")
+    parsed = argparse.Namespace()
+    DictAction([], "values")(argparse.ArgumentParser(), parsed, [f"key={text}"])
+    return parsed.values["key"]

@@ -1,0 +1,179 @@
+"""The settings of a run. Each field is both a flag and a Python keyword. Imports nothing heavy."""
+
+import difflib
+import math
+import numbers
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from .errors import ConfigError, DataError
+from .messages import option
+from .shipped import find_config
+
+Options = TypeVar("Options", bound="RunOptions")
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What values a setting takes."""
+
+    wanted: str
+    accepts: Callable[[Any], bool]
+    convert: Callable[[Any], Any] = lambda value: value  # from a flag's text too
+    choices: tuple[str, ...] | None = None
+    many: bool = False  # a list of them
+
+
+def _is_number(value: Any, kind: type = numbers.Real) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike) and value != ""
+
+
+def _one_of(*choices: str) -> Kind:
+    return Kind(f"one of {', '.join(choices)}", lambda value: value in choices, str, choices)
+
+
+SWITCH = Kind("True or False", lambda value: isinstance(value, bool))
+COUNT = Kind("a whole number above 0", lambda n: _is_number(n, numbers.Integral) and n > 0, int)
+_SEED = Kind(
+    f"a whole number from 0 to {2**31 - 1}",
+    lambda n: _is_number(n, numbers.Integral) and 0 <= n < 2**31,
+    int,
+)
+_RATE = Kind("a number above 0", lambda x: _is_number(x) and 0 < x < math.inf, float)
+_PATH = Kind("a path", _is_path, lambda path: Path(path).expanduser())
+_SOURCE = Kind("a path or a name", _is_path, os.fspath)
+_PICKLE = Kind(
+    "a file name that ends in .pkl; `predict` writes JSON",
+    lambda path: _is_path(path) and Path(path).suffix in (".pkl", ".pickle"),
+    _PATH.convert,
+)
+OVERRIDES = Kind(
+    "a dict of dotted keys and their values",
+    lambda values: isinstance(values, Mapping) and all(isinstance(key, str) for key in values),
+    dict,
+)
+
+
+def _setting(kind: Kind, metavar: str, about: str, default: Any = None, bare: Any = None) -> Any:
+    """`bare` is the value of the flag given alone, and of the keyword given as True."""
+    return field(default=default, metadata=dict(kind=kind, metavar=metavar, help=about, bare=bare))
+
+
+def _switch(about: str) -> Any:
+    return _setting(SWITCH, "", about, default=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    """What training and testing share. None leaves the config's value."""
+
+    data: Path | None = _setting(_PATH, "DIR", "this dataset; its classes set heads and metrics")
+    work_dir: Path | None = _setting(_PATH, "DIR", "for all outputs (default: work_dirs/CONFIG)")
+    batch_size: int | None = _setting(COUNT, "N", "images per process")
+    image_size: int | None = _setting(
+        COUNT, "S", "the short side at test time (the crop, for UPerNet); every scale follows"
+    )
+    max_dets: int | None = _setting(COUNT, "N", "detections per image, and in the metric")
+    no_flip: bool = _switch("never mirror: for classes with a left and a right")
+    seed: int | None = _setting(_SEED, "N", "the random seed")
+    amp: str | None = _setting(_one_of("auto", "fp16", "bf16"), "", "mixed precision", bare="auto")
+    nproc: int = _setting(COUNT, "N", "processes, one per GPU", default=1)
+    launcher: str = _setting(
+        _one_of("none", "pytorch", "slurm", "mpi"), "", "what started the processes", "none"
+    )
+    cfg_options: dict[str, Any] = field(
+        default_factory=dict,
+        metadata=dict(
+            kind=OVERRIDES,
+            metavar="KEY=VALUE",
+            help="config values, which win over all flags and are never rescaled",
+            bare=None,
+        ),
+    )
+
+    def __post_init__(self) -> None:
+        """Also refuses a mistyped path before the seconds that importing torch takes."""
+        for setting in fields(self):
+            value, kind = getattr(self, setting.name), setting.metadata["kind"]
+            if isinstance(value, bool) and setting.metadata["bare"]:
+                value = setting.metadata["bare"] if value else None
+            if value is None and setting.default is not MISSING:
+                value = setting.default
+            elif value is None and kind is OVERRIDES:
+                value = {}
+            elif not kind.accepts(value):
+                raise ConfigError(f"{option(setting.name)} takes {kind.wanted}, not {value!r}.")
+            else:
+                value = kind.convert(value)
+            object.__setattr__(self, setting.name, value)
+        if config := getattr(self, "config", None):
+            find_config(config)
+        if self.data and not self.data.exists():
+            raise DataError(
+                f"{option('data', self.data)} does not exist. Give the dataset's folder."
+            )
+
+    @classmethod
+    def from_keywords(cls: type[Options], **keywords: Any) -> Options:
+        names = [setting.name for setting in fields(cls)]
+        for name in keywords.keys() - {*names}:
+            close = difflib.get_close_matches(name, names, n=1)
+            hint = f"Did you mean `{close[0]}`?" if close else f"There are: {', '.join(names)}."
+            raise ConfigError(f"There is no keyword `{name}`. {hint}")
+        return cls(**keywords)
+
+    def overrides(self, *prefixes: str) -> bool:
+        """Whether `cfg_options` sets a value at, under or above one of these dotted keys."""
+        return any(
+            f"{key}.".startswith(f"{prefix}.") or prefix.startswith(f"{key}.")
+            for key in self.cfg_options
+            for prefix in prefixes
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(RunOptions):
+    config: str = _setting(_SOURCE, "CONFIG", "a config file, or a shipped config's name", MISSING)
+    iters: int | None = _setting(COUNT, "N", "optimizer steps; the schedule fits to them")
+    epochs: int | None = _setting(COUNT, "N", "the same, in epochs")
+    lr: float | None = _setting(_RATE, "X", "the learning rate")
+    pretrained: str | None = _setting(
+        _SOURCE, "SOURCE", "backbone weights: a file, hub id, URL or `none`"
+    )
+    load_from: str | None = _setting(_SOURCE, "CHECKPOINT", "start from this whole model")
+    resume: str | None = _setting(
+        _SOURCE,
+        "CHECKPOINT",
+        "resume from the work folder's last checkpoint, or start afresh if it has none",
+        bare="auto",
+    )
+    accumulate: int | None = _setting(COUNT, "N", "batches per optimizer step")
+    auto_scale_lr: bool = _switch("scale the learning rate with the batch")
+    val_loss: bool = _switch("log the validation loss beside the metrics")
+    tensorboard: bool = _switch("also log for TensorBoard")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.iters and self.epochs:
+            raise ConfigError(f"Give {option('iters')} or {option('epochs')}, not both.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluateOptions(RunOptions):
+    config: str | None = _setting(
+        _SOURCE, "CONFIG", "a config file or a shipped config's name (default: the checkpoint's)"
+    )
+    checkpoint: str = _setting(
+        _SOURCE, "CHECKPOINT", "a file, or a work folder for its latest", MISSING
+    )
+    split: str | None = _setting(_SOURCE, "NAME", "the split to score (default: val)")
+    tta: bool = _switch("merge predictions over several scales and flips")
+    out: Path | None = _setting(_PICKLE, "FILE.pkl", "save predictions, as OpenMMLab does")
+    show_dir: Path | None = _setting(_PATH, "DIR", "draw each image's labels and prediction")

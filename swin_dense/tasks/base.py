@@ -1,0 +1,61 @@
+"""What every task provides."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+from mmengine.config import Config
+
+from ..config.walk import metrics_of, nodes, type_name
+from ..data import Prepared, PreparedSplit
+from ..errors import DataError
+from .comparisons import Pair
+
+
+class Task(ABC):
+    name: ClassVar[str]  # as checkpoints and output files spell it
+    scope: ClassVar[str]  # of the registries that build its models
+    headlines: ClassVar[dict[str, str]]  # the main scores: upstream's key -> name in print
+    decimals: ClassVar[int]  # COCO's scores are fractions; the others, percentages
+    metric: ClassVar[str]  # ours: upstream's arguments and scores, and findings for the report
+    upstream_metric: ClassVar[str | None] = None
+    dump_metric: ClassVar[str] = "DumpResults"
+    result_type: ClassVar[type]
+    draw_comparison: ClassVar[Callable[..., Pair]]  # the labels beside a prediction
+    can_tile: ClassVar[bool] = True
+
+    @abstractmethod
+    def recognises(self, model: Mapping[str, Any]) -> bool:
+        """Whether a model's config is of this task."""
+
+    def use_our_metric(self, cfg: Config) -> None:
+        for metric in metrics_of(cfg):
+            if type_name(metric) == self.upstream_metric:
+                metric["type"] = self.metric
+
+    def choose_best_key(self, cfg: Config) -> None:
+        """mmengine's "auto" takes whichever score comes first, such as pixel accuracy."""
+        hook = cfg.get("default_hooks", {}).get("checkpoint") or {}
+        if hook.get("save_best") == "auto" and (key := self.main_score(cfg)):
+            hook.update(save_best=key, rule="greater")
+
+    def main_score(self, cfg: Config) -> str | None:
+        """The key of the validation score to go by. None for a metric of the user's own."""
+        ours = (m for m in nodes(cfg.get("val_evaluator")) if type_name(m) == self.metric)
+        metric = next(ours, None)
+        return None if metric is None or metric.get("prefix") else self._main_score_of(metric)
+
+    @abstractmethod
+    def _main_score_of(self, metric: Mapping[str, Any]) -> str | None: ...
+
+    def read_labels_as_prepared(self, steps: Sequence[dict]) -> None:  # noqa: B027
+        """Make pipeline steps read labels exactly as the data checks did."""
+
+    def evaluator_for(self, cfg: Config, old: Any, data: Prepared, split: PreparedSplit) -> Any:
+        """What scores `split`, in place of the config's `old` evaluator."""
+        if not split.labelled:
+            raise DataError(
+                f"The split {split.name} has no labels to score against. "
+                "`swin-dense predict CHECKPOINT FOLDER --out DIR` writes its predictions."
+            )
+        return old

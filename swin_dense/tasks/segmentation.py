@@ -1,0 +1,32 @@
+"""Semantic segmentation, by mmseg's models."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ..config.pipelines import replace_step
+from ..config.walk import as_list, type_name
+from ..results import Segmentation
+from . import comparisons
+from .base import Task
+
+
+class SegmentationTask(Task):
+    name = "segmentation"
+    scope = "mmseg"
+    headlines = {"mIoU": "mIoU", "aAcc": "pixel accuracy"}
+    decimals = 2
+    metric, upstream_metric = "DetailedIoUMetric", "IoUMetric"
+    result_type = Segmentation
+    draw_comparison = staticmethod(comparisons.of_label_maps)
+
+    def recognises(self, model: Mapping[str, Any]) -> bool:
+        return "decode_head" in model and type_name(model) != "DepthEstimator"
+
+    def _main_score_of(self, metric: Mapping[str, Any]) -> str:
+        kinds = as_list(metric.get("iou_metrics", "mIoU"))
+        return "mIoU" if "mIoU" in kinds else kinds[0]
+
+    def read_labels_as_prepared(self, steps: Sequence[dict]) -> None:
+        for step in steps:
+            if type_name(step) == "LoadAnnotations":
+                replace_step(step, type="LoadLabelMap")

@@ -1,0 +1,200 @@
+"""A config, options and a dataset in; the one config that the runner runs out."""
+
+import logging
+import zlib
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from mmengine.config import Config
+
+from ..config import loaders, pipelines, schedule
+from ..config.batch import describe_batch, scale_rate_with_batch, take_over_amp
+from ..config.files import override
+from ..config.model import ModelShape, fit_model, set_max_dets
+from ..config.walk import as_list, innermost_dataset, steps_of
+from ..data import Prepared, PreparedSplit, prepare
+from ..data.problems import WARNING
+from ..errors import ConfigError, DataError
+from ..options import EvaluateOptions, RunOptions, TrainOptions
+from ..tasks import TASKS, task_for
+from ..weights import Checkpoint, find_checkpoint
+from .processes import on_rank_zero
+from .remembered import recall_data, remember, warn_of_another_model
+
+_log = logging.getLogger("swin_dense")
+
+_TRAINING_ONLY = [
+    "train_dataloader",
+    "train_cfg",
+    "optim_wrapper",
+    "param_scheduler",
+    "val_dataloader",
+    "val_cfg",
+    "val_evaluator",
+    "amp",
+]
+# What fitting the schedule writes. The user's values for these keys are set after it.
+_SCHEDULE_KEYS = (
+    "train_cfg",
+    "param_scheduler",
+    "default_hooks",
+    "log_processor",
+    "train_dataloader.sampler",
+)
+
+
+def resolve_for_training(cfg: Config, options: TrainOptions) -> None:
+    """The data, then the flags, then `cfg_options`; the schedule follows from the result."""
+    _start(cfg, options, "train")
+    if loaders.reads_prepared_files(cfg):  # a final config: they may have moved, or be out of date
+        options = recall_data(options, cfg)
+    data = _prepare(cfg, options, "train") if options.data else None
+    if data:
+        for phase, split in (("train", "train"), ("val", "val"), ("test", "val")):
+            if cfg.get(f"{phase}_dataloader"):
+                _use_split(cfg, phase, data, data.splits[split])
+        fit_model(cfg, ModelShape.of_data(data))
+    _apply_shared_options(cfg, options, "train")
+    _apply_training_options(cfg, options)
+    last = {k: v for k, v in options.cfg_options.items() if k.startswith(_SCHEDULE_KEYS)}
+    override(cfg, {key: value for key, value in options.cfg_options.items() if key not in last})
+    cfg.task = task_for(cfg).name
+    loaders.require_own_files(cfg, ("train", "val"))
+    take_over_amp(cfg)
+
+    _derive_schedule(cfg, options, last)
+    TASKS[cfg.task].choose_best_key(cfg)
+    cfg.class_names = loaders.classes_of(cfg, "train")
+    remember(cfg, options, fingerprint=data and data.fingerprint)
+    _log.info(describe_batch(cfg))
+
+
+def resolve_for_testing(cfg: Config, options: EvaluateOptions, checkpoint: Checkpoint) -> None:
+    _start(cfg, options, "test")
+    if checkpoint.task not in (None, cfg.task):
+        raise ConfigError(
+            f"{checkpoint.path} is a {checkpoint.task} model, but {options.config} is for "
+            f"{cfg.task}. Give the config that it was trained with."
+        )
+    if options.split and not options.data:
+        root = innermost_dataset(cfg.test_dataloader).get("data_root") or "data"
+        options = replace(options, data=Path(root))
+    if options.data:
+        splits = [options.split or "val"]
+        data = _prepare(cfg, options, "test", classes=checkpoint.classes, splits=splits)
+        shape = ModelShape(checkpoint.classes or data.classes)
+        if checkpoint.config:
+            shape = ModelShape.of_trained(checkpoint.config, shape.classes)
+        _require_same_pixels(data, shape, options.data)
+        fit_model(cfg, shape)
+        _use_split(cfg, "test", data, next(iter(data.splits.values())))
+    if options.out:
+        dump = dict(type=TASKS[cfg.task].dump_metric, out_file_path=str(options.out))
+        cfg.test_evaluator = [*as_list(cfg.test_evaluator), dump]
+    cfg.update(dict.fromkeys(_TRAINING_ONLY), load_from=str(checkpoint.path), resume=False)
+    _apply_shared_options(cfg, options, "test")
+    override(cfg, options.cfg_options)
+    warn_of_another_model(cfg, checkpoint)
+    loaders.require_own_files(cfg, ("test",))
+    cfg.class_names = loaders.classes_of(cfg, "test")
+    if options.tta:
+        pipelines.use_tta(cfg)
+
+
+def _start(cfg: Config, options: TrainOptions | EvaluateOptions, phase: str) -> None:
+    task = task_for(cfg)
+    if not cfg.get(f"{phase}_dataloader"):
+        raise ConfigError(
+            f"{options.config} has no `{phase}_dataloader`: it is not a whole config."
+        )
+    cfg.task, cfg.launcher = task.name, options.launcher
+    task.use_our_metric(cfg)
+
+
+def _prepare(cfg: Config, options: RunOptions, purpose: str, **choices: Any) -> Prepared:
+    root = options.data
+    assert root is not None
+    source = zlib.crc32(repr((root.absolute(), choices)).encode(errors="replace"))
+    folder = Path(cfg.work_dir, "prepared", f"{purpose}-{source:08x}")
+    data = on_rank_zero(partial(prepare, root, cfg.task, folder, **choices))
+    sizes = ", ".join(f"{split.images} {name}" for name, split in data.splits.items())
+    _log.info(f"Data: {root} ({data.format}): {len(data.classes)} classes; {sizes} images")
+    for problem in data.problems:
+        if not problem.option or (getattr(options, problem.option) or 0) < problem.value:
+            _log.log(
+                logging.WARNING if problem.severity == WARNING else logging.INFO, problem.message
+            )
+    return data
+
+
+def _use_split(cfg: Config, phase: str, data: Prepared, split: PreparedSplit) -> None:
+    task = TASKS[cfg.task]
+    loaders.use_split(cfg, phase, data, split)
+    task.read_labels_as_prepared(steps_of(cfg))
+    if phase != "train":
+        cfg[f"{phase}_evaluator"] = task.evaluator_for(cfg, cfg[f"{phase}_evaluator"], data, split)
+
+
+def _require_same_pixels(data: Prepared, shape: ModelShape, root: Path) -> None:
+    if data.pixel_type != shape.pixel_type or (data.channels not in (1, shape.channels)):
+        raise DataError(
+            f"The images in {root} have {data.channels} channel(s) of {data.pixel_type}, but the "
+            f"model was trained on {shape.channels} of {shape.pixel_type}. "
+            "Test it on images of that kind."
+        )
+
+
+def _apply_shared_options(cfg: Config, options: RunOptions, phase: str) -> None:
+    if options.batch_size:
+        cfg[f"{phase}_dataloader"].batch_size = options.batch_size
+    if options.image_size:
+        pipelines.set_image_size(cfg, options.image_size)
+    if options.no_flip:
+        pipelines.forbid_flips(cfg)
+    if options.max_dets:
+        set_max_dets(cfg, options.max_dets)
+    if options.seed is not None:
+        cfg.randomness = {**(cfg.get("randomness") or {}), "seed": options.seed}
+    if options.amp:
+        cfg.amp = options.amp
+
+
+def _apply_training_options(cfg: Config, options: TrainOptions) -> None:
+    if options.pretrained:
+        cfg.model.backbone.pop("pretrained", None)
+        cfg.model.backbone["init_cfg"] = (
+            None
+            if options.pretrained.lower() == "none"
+            else dict(type="Pretrained", checkpoint=options.pretrained)
+        )
+    if options.load_from:
+        remote = "://" in options.load_from
+        cfg.load_from = options.load_from if remote else str(find_checkpoint(options.load_from))
+    if options.lr:
+        cfg.optim_wrapper.optimizer.lr = options.lr
+    if options.accumulate:
+        cfg.accumulate = options.accumulate
+    if options.auto_scale_lr:
+        scale_rate_with_batch(cfg)
+    hooks = as_list(cfg.get("custom_hooks"))
+    if options.val_loss and dict(type="ValLossHook") not in hooks:
+        cfg.custom_hooks = [*hooks, dict(type="ValLossHook")]
+    if options.tensorboard:
+        visualizer = cfg.setdefault("visualizer", dict(type="Visualizer"))
+        backends = visualizer.get("vis_backends") or [dict(type="LocalVisBackend")]
+        cfg.visualizer["vis_backends"] = [*backends, dict(type="TensorboardVisBackend")]
+
+
+def _derive_schedule(cfg: Config, options: TrainOptions, overrides: dict[str, Any]) -> None:
+    per_epoch = schedule.steps_per_epoch(cfg)
+    iters, epochs = (overrides.get(f"train_cfg.max_{unit}") for unit in ("iters", "epochs"))
+    if not (iters or epochs):
+        iters, epochs = options.iters, options.epochs
+    length = schedule.length_of(cfg, per_epoch, iters, epochs)
+    if options.iters or options.epochs or schedule.fitted_steps(cfg) not in (None, length.steps):
+        schedule.refuse_ambiguous_units(cfg, length, overrides)
+        schedule.fit_schedule(cfg, length)
+    override(cfg, overrides)
+    schedule.warn_if_rate_never_decays(cfg, schedule.length_of(cfg, per_epoch, None, None))

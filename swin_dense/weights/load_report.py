@@ -23,7 +23,9 @@ class LoadReport:
         for key, change in self.adapted.items():
             by_change[change].append(key)
         for change, keys in by_change.items():
-            what = keys[0] if len(keys) == 1 else f"{len(keys)} x {keys[0].rpartition('.')[2]}"
+            kinds = {key.rpartition(".")[2] for key in keys}
+            alike = len(keys) > 1 and len(kinds) == 1
+            what = f"{len(keys)} x {kinds.pop()}" if alike else summarise(keys)
             lines.append(f"  adapted: {what}, {change}")
         if self.fresh:
             lines.append(f"  left fresh: {summarise(self.fresh)}")

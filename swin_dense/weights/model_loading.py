@@ -1,7 +1,6 @@
 """Loading a whole model's weights, to test it or to fine-tune it."""
 
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +11,13 @@ from ..errors import CheckpointError
 from ..messages import option
 from .backbone_loading import Fit, check_values, fit_backbone, is_swin_dense
 from .checkpoint import Checkpoint
-from .class_layers import class_dependent_layers, is_class_scores
+from .class_layers import (
+    class_dependent_layers,
+    is_class_scores,
+    match_classes,
+    plain_name,
+    with_known_rows,
+)
 from .files import StateDict
 from .layouts import COORDINATES
 from .load_report import LoadReport, summarise
@@ -21,6 +26,7 @@ from .parsing import parse
 logger = logging.getLogger("swin_dense")
 
 _BACKBONE = "backbone."
+_BY_NAME = "classes matched by name"
 _OTHER_CONFIG = "Use the config that it was trained with."
 
 
@@ -39,8 +45,8 @@ def load_model_weights(
     """Load a detector, segmentor or classifier, whoever saved it. `classes` are the model's.
 
     For testing, every weight must be there as it is. For fine-tuning, the backbone is adapted,
-    and layers that are absent or belong to other classes keep the values they have, so initialise
-    the model first. On a `CheckpointError` the model is unchanged.
+    classes that the checkpoint knows by name take its weights, and other classes and absent layers
+    keep the values they have, so initialise the model first. An error leaves it unchanged.
     """
     own, name = model.state_dict(), str(checkpoint.path)
     layout, fit = _in_our_names(checkpoint, getattr(model, "backbone", None))
@@ -60,21 +66,29 @@ def load_model_weights(
                 f"{name} is from another model: {key} is {tuple(tensors[key].shape)} there and "
                 f"{tuple(own[key].shape)} here. {_OTHER_CONFIG}"
             )
-    reset = []
-    if fine_tune:
-        layers = {key.rpartition(".")[0] for key in resized}
-        if resized or _differing_classes(checkpoint.classes, classes):
-            layers.update(class_dependent_layers(model))
-        reset = [key for key in tensors if key.rpartition(".")[0] in layers]
-    else:
+    reset, adapted = [], dict(fit.adapted)
+    matches = match_classes(checkpoint.classes or (), classes or ())
+    if fine_tune and (resized or _differing_classes(checkpoint.classes, classes)):
+        anchors = class_dependent_layers(model)
+        layers = {*anchors, *(key.rpartition(".")[0] for key in resized)}
+        for key in [key for key in tensors if key.rpartition(".")[0] in layers]:
+            layer, kept = key.rpartition(".")[0], None
+            if matches and layer in anchors:
+                sizes = len(checkpoint.classes or ()), len(classes or ())
+                kept = with_known_rows(key, own[key], tensors[key], anchors[layer], matches, sizes)
+            if kept is None:
+                reset.append(key)
+            else:
+                tensors[key], adapted[key] = kept, _BY_NAME
+    elif not fine_tune:
         _check_complete(name, missing, own, fit.adapted)
         _check_classes(checkpoint, classes, resized)
 
     report = ModelReport(
         source=name,
         layout=layout,
-        loaded=tuple(key for key in tensors if key not in reset and key not in fit.adapted),
-        adapted=fit.adapted,
+        loaded=tuple(key for key in tensors if key not in reset and key not in adapted),
+        adapted=adapted,
         fresh=tuple(key for key in own if key in missing or key in reset),
         unused=(*fit.unused, *(key for key in fit.tensors if key not in own)),
         reset=tuple(reset),
@@ -82,6 +96,8 @@ def load_model_weights(
     own.update({key: tensor for key, tensor in tensors.items() if key not in reset})
     model.load_state_dict(own)
     _log(report, own, fit)
+    if _BY_NAME in adapted.values():
+        _log_known_classes(name, classes or (), matches)
     return report
 
 
@@ -140,7 +156,7 @@ def _check_classes(
         return
     detail = "{} has class {!r} where the model has {!r}".format(checkpoint.path, *differing[0])
     # Other names in the same places may be translations, or ImageNet's ids. Moved ones are not.
-    if {_plain_name(a) for a, _ in differing} & {_plain_name(b) for _, b in differing}:
+    if {plain_name(a) for a, _ in differing} & {plain_name(b) for _, b in differing}:
         raise CheckpointError(f"{detail}: the classes are in another order. {remedy}")
     logger.warning("%s (%d names differ). They are matched by position.", detail, len(differing))
 
@@ -149,12 +165,7 @@ def _differing_classes(
     theirs: Sequence[str] | None, ours: Sequence[str] | None
 ) -> list[tuple[str, str]]:
     pairs = zip(theirs or (), ours or (), strict=False)
-    return [(a, b) for a, b in pairs if _plain_name(a) != _plain_name(b)]
-
-
-def _plain_name(name: str) -> str:
-    """OpenMMLab has spelt classes "traffic_light" and "traffic light", "bed " and "bed"."""
-    return re.sub(r"[\s_]+", " ", name).strip().casefold()
+    return [(a, b) for a, b in pairs if plain_name(a) != plain_name(b)]
 
 
 def _log(report: ModelReport, own: StateDict, fit: Fit) -> None:
@@ -178,3 +189,13 @@ def _log(report: ModelReport, own: StateDict, fit: Fit) -> None:
             report.source,
             summarise(spare, among=fit.tensors),
         )
+
+
+def _log_known_classes(source: str, classes: Sequence[str], matches: dict[int, int]) -> None:
+    def listed(names: list[str]) -> str:
+        return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+
+    known = listed([classes[index] for index in matches])
+    new = listed([name for index, name in enumerate(classes) if index not in matches])
+    fresh = f" These start fresh: {new}." if new else ""
+    logger.info("These classes keep their weights from %s: %s.%s", source, known, fresh)

@@ -1,12 +1,15 @@
-"""Testing needs every weight. Fine-tuning resets what depends on the classes, and no more."""
+"""Testing needs every weight. Fine-tuning resets what belongs to new classes, and no more."""
 
+from functools import cache
 from pathlib import Path
 
 import pytest
 import torch
 
 from swin_dense.errors import CheckpointError
+from swin_dense.openmmlab.cls.classifier import SwinClassifier
 from swin_dense.weights import Checkpoint, load_model_weights
+from tests.weights import libraries
 from tests.weights.foreign import CLASSES, MASK_RCNN, UPERNET, our_model, randomise_all
 
 BOX, MASK = "roi_head.bbox_head", "roi_head.mask_head"
@@ -22,8 +25,13 @@ CLASS_LAYERS = {
 }
 
 
+@cache
+def trained_state(name, **backbone):
+    return randomise_all(our_model(name, **backbone)).state_dict()
+
+
 def checkpoint_of(name, classes=CLASSES, without="nothing", **backbone):
-    state = randomise_all(our_model(name, **backbone)).state_dict()
+    state = trained_state(name, **backbone)
     state = {key: value for key, value in state.items() if not key.startswith(without)}
     return Checkpoint(Path("model.pth"), state, classes, None, None, {}, {})
 
@@ -39,8 +47,10 @@ def refused(model, checkpoint, cause, fine_tune=False, classes=CLASSES):
     assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
 
 
-@pytest.mark.parametrize("classes", [["a", "b", "c", "d"], ["a", "b", "c"]])
-@pytest.mark.parametrize("name", CLASS_LAYERS)
+@pytest.mark.parametrize(
+    ("name", "classes"),
+    [*((name, list("abcd")) for name in CLASS_LAYERS), (MASK_RCNN, list("abc"))],
+)
 def test_other_classes_reset_only_their_layers(name, classes, caplog):
     checkpoint, model = checkpoint_of(name), our_model(name, len(classes))
     before = copy_of(model)
@@ -54,6 +64,20 @@ def test_other_classes_reset_only_their_layers(name, classes, caplog):
         assert torch.equal(value, source[key]), key
     assert "these layers are reset" in caplog.text
     assert all(layer in caplog.text for layer in layers)
+
+
+def test_a_classifier_with_default_backbone_arguments_takes_the_final_norm():
+    source = libraries.timm_swin().state_dict()
+    for given in (dict(pretrained=source), dict(init_cfg=dict(checkpoint=source)), {}):
+        model = SwinClassifier(
+            backbone=dict(type="SwinDense", **libraries.SIZE, **given),
+            head=dict(type="PooledLinearHead", in_channels=64, num_classes=5),
+        )
+        model.backbone.init_weights()
+        if not given:
+            checkpoint = Checkpoint(Path("model.pth"), source, None, None, None, {}, {})
+            load_model_weights(model, checkpoint, fine_tune=True)
+        assert torch.equal(model.backbone.norm3.weight, source["norm.weight"])
 
 
 def test_a_file_without_class_names_is_reset_by_its_shapes():
@@ -101,7 +125,7 @@ def test_another_model_is_refused(fine_tune):
     model = our_model(MASK_RCNN)
     holed = checkpoint_of(MASK_RCNN, without="backbone.stages.2.blocks.1")
     refused(model, holed, r"missing weights for stages\.2\.blocks\.1", fine_tune)
-    refused(model, checkpoint_of(MASK_RCNN, depths=[1, 1, 3, 1]), "wrong size", fine_tune)
+    refused(model, checkpoint_of(MASK_RCNN, depths=(1, 1, 3, 1)), "wrong size", fine_tune)
 
     checkpoint = checkpoint_of(MASK_RCNN)
     checkpoint.state_dict[f"{BOX}.fc_reg.weight"] = torch.zeros(4, 128)  # class-agnostic

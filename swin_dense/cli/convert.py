@@ -8,7 +8,9 @@ _BACKBONE_LAYOUTS = ("official", "openmmlab", "timm", "torchvision", "transforme
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "source", metavar="SOURCE", help="weights in any layout: a file, work folder, hub id or URL"
+        "source",
+        metavar="SOURCE",
+        help="weights in any layout: a file, work folder, hub id, URL or config's name",
     )
     parser.add_argument(
         "out",

@@ -1,8 +1,9 @@
-"""`swin-dense info`: the shipped configs, one config's size, or the installation."""
+"""`swin-dense info`: the shipped configs, one config's size and weights, or the installation."""
 
 import argparse
 import re
 import warnings
+from pathlib import Path
 
 from ..shipped import find_config, shipped_configs
 
@@ -10,7 +11,9 @@ from ..shipped import find_config, shipped_configs
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     subject = parser.add_mutually_exclusive_group()
     subject.add_argument(
-        "config", nargs="?", help="a config's name or path: show its parameters and FLOPs by part"
+        "config",
+        nargs="?",
+        help="a config's name or path: show its size by part, and its published weights",
     )
     subject.add_argument("--env", action="store_true", help="examine the installation")
     parser.add_argument(
@@ -27,7 +30,10 @@ def run(args: argparse.Namespace) -> int | None:
 
         return describe()
     if args.config:
-        _print_costs(args.config, args.shape)
+        path = find_config(args.config)
+        _print_costs(path, args.shape)
+        if path.resolve() in map(Path.resolve, shipped_configs().values()):
+            _print_published(path.stem)
     else:
         _print_configs()
     return None
@@ -40,25 +46,32 @@ def _width_and_height(text: str) -> tuple[int, int]:
 
 
 def _print_configs() -> None:
+    from ..weights import PUBLISHED
+
     configs = shipped_configs()
     width = max(map(len, configs))
-    for dataset, task in (
-        ("coco", "Detection and instance segmentation"),
-        ("ade20k", "Semantic segmentation"),
-        ("imagenet", "Classification"),
-    ):
-        print(task)
-        for name, path in configs.items():
-            if name.endswith(dataset):
-                summary = path.read_text(encoding="utf-8").splitlines()[0].removeprefix("# ")
-                print(f"  {name:<{width}}  {summary}")
-        print()
-    print("`swin-dense info CONFIG` gives one's parameters and FLOPs.")
+    print("Shipped configs. Those with a * have published weights.")
+    for name, path in configs.items():
+        summary = path.read_text(encoding="utf-8").splitlines()[0].removeprefix("# ")
+        print(f"  {name:<{width}}  {'*' if name in PUBLISHED else ' '} {summary}")
+    print("\n`swin-dense info CONFIG` gives one's parameters, FLOPs and published weights.")
 
 
-def _print_costs(name: str, shape: tuple[int, int] | None) -> None:
-    path = find_config(name)
+def _print_published(name: str) -> None:
+    from ..weights import PUBLISHED
 
+    if (model := PUBLISHED.get(name)) is None:
+        print("\nNobody has published weights for it.")
+        return
+    checked = f"SHA-256 begins {model.sha256}" if model.sha256 else "no hash is published"
+    print(f"\nPublished weights, by {model.publisher}")
+    print(f"  source   {model.source} ({checked})")
+    print(f"  licence  {model.licence}; the terms of {model.dataset} may also apply")
+    print(f"  score    {model.score} on {model.dataset}, as published")
+    print(f"  use      swin-dense predict {name} IMAGES, or train with --load-from published")
+
+
+def _print_costs(path: Path, shape: tuple[int, int] | None) -> None:
     from ..config.files import load_config
     from ..diagnostics.costs import MASKS, PROPOSALS, PartCost, count_costs, published_size
 

@@ -5,10 +5,11 @@ from .checkpoint import Checkpoint, read_checkpoint, to_plain, write_checkpoint
 from .files import DamagedFile
 from .load_report import LoadReport
 from .model_loading import load_model_weights
-from .published import imagenet_source
+from .published import PUBLISHED, imagenet_source, published_config, published_source
 from .sources import find_checkpoint, list_checkpoints
 
 __all__ = [
+    "PUBLISHED",
     "Checkpoint",
     "DamagedFile",
     "LoadReport",
@@ -18,6 +19,8 @@ __all__ = [
     "list_checkpoints",
     "load_model_weights",
     "load_weights",
+    "published_config",
+    "published_source",
     "read_checkpoint",
     "remap_in_place",
     "to_plain",

@@ -16,8 +16,10 @@ from torch import Tensor
 from .. import __version__
 from ..errors import CheckpointError
 from ..outputs import atomic_file
+from .downloads import HUB_FILES
 from .files import StateDict, read_file, tensors_in
-from .sources import HUB_FILES, find_checkpoint
+from .published import published_classes
+from .sources import find_checkpoint
 
 FORMAT_VERSION = 1
 
@@ -168,7 +170,9 @@ def _foreign_classes(path: Path, meta: Mapping[str, Any]) -> list[str] | None:
         if isinstance(names, Iterable) and (classes := [str(name) for name in names]):
             return classes
     config = path.with_name("config.json")
-    return _hub_classes(config) if path.name in HUB_FILES and config.is_file() else None
+    if path.name in HUB_FILES and config.is_file():
+        return _hub_classes(config)
+    return published_classes(path)
 
 
 def _hub_classes(config: Path) -> list[str] | None:

@@ -17,11 +17,12 @@ from ..outputs import OwnFiles
 from . import layouts
 from .backbone_loading import arguments_for, check_whole
 from .checkpoint import Checkpoint, read_checkpoint, to_plain
+from .downloads import HUB_FILES
 from .files import StateDict
 from .layouts import COORDINATES, Layout
 from .parsing import ParsedWeights, parse
 from .pretrained_windows import HINT, Windows, coordinates
-from .sources import HUB_FILES, SUFFIXES
+from .sources import SUFFIXES
 
 logger = logging.getLogger("swin_dense")
 

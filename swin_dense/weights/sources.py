@@ -1,23 +1,16 @@
-"""From a path, a folder, a hub id or a URL to a file on this machine."""
+"""From a path, a folder, a hub id, a URL or a shipped config's name to a file on this machine."""
 
-import contextlib
-import hashlib
-import http.client
-import logging
 import math
 import os
 import re
-import sys
 from pathlib import Path, PureWindowsPath
 
-import torch
-
 from ..errors import WeightsError
+from ..messages import option
+from .downloads import HUB_FILES, from_hub, from_url
 from .files import read_file
+from .published import published_config, published_model
 
-logger = logging.getLogger("swin_dense")
-
-HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".safetensors", ".tar")
 
 _NUMBERED = re.compile(r"(iter|epoch)_(\d+)\.pth")
@@ -39,20 +32,22 @@ def find_checkpoint(source: str | os.PathLike[str]) -> Path:
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises for an unknown user)
     if os.path.exists(path):  # noqa: PTH110 (Path's raises for a long URL)
         return _file_in(path) if path.is_dir() else path
+    if config := published_config(source):
+        return _fetch_published(config.stem)
     if isinstance(source, str):
         hub_id = _HUB_ID.fullmatch(source)
         if hub_id and (hub_id["scheme"] or not _looks_local(path)):
-            return _fetch_from_hub(hub_id["repository"], hub_id["revision"])
+            return from_hub(hub_id["repository"], hub_id["revision"])
         if source.lower().startswith(("http://", "https://")):
-            return _fetch_url(source)
+            return from_url(source)
         if "://" in source:
             raise WeightsError(
                 f"Cannot fetch {source}: only http(s) URLs and hub ids are downloaded. "
                 "Copy the file to this machine and give its path."
             )
     raise WeightsError(
-        f"{source} does not exist. Give a weights file, a work folder, a URL or a hub id "
-        "(such as microsoft/swin-tiny-patch4-window7-224)."
+        f"{source} does not exist. Give a weights file, a work folder, a URL, a hub id (such as "
+        "microsoft/swin-tiny-patch4-window7-224), or a shipped config's name."
     )
 
 
@@ -114,58 +109,14 @@ def _looks_local(path: Path) -> bool:
     return path.suffix in SUFFIXES or path.parent.is_dir()
 
 
-def _fetch_from_hub(repository: str, revision: str | None) -> Path:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.utils import EntryNotFoundError
-
-    failures: list[Exception] = []
-    for filename in HUB_FILES:
-        try:
-            path = Path(hf_hub_download(repository, filename, revision=revision))
-            if not path.with_name("config.json").exists():  # it holds the class names
-                with contextlib.suppress(EntryNotFoundError):
-                    hf_hub_download(repository, "config.json", revision=revision)
-            return path
-        except Exception as error:  # the classes differ between the hub client's HTTP libraries
-            failures.append(error)
-            if not isinstance(error, EntryNotFoundError):
-                break
-    cause = str(failures[0]).strip().partition("\n")[0]
-    raise WeightsError(
-        f"{repository} is not a path on this machine, and downloading it from the Hugging Face "
-        f"hub failed: {cause}\nCheck the name and the connection, or download the weights "
-        "elsewhere and give their path."
-    ) from failures[0]
-
-
-def _fetch_url(url: str) -> Path:
-    from filelock import FileLock
-
-    # Different addresses often end in the same file name.
-    digest = hashlib.sha256(url.encode()).hexdigest()[:12]
-    name = re.sub(r"[^\w.-]", "_", url.partition("?")[0].rpartition("/")[2])[-100:]
-    path = Path(torch.hub.get_dir(), "checkpoints", f"{digest}-{name}")
-    if path.is_file():
-        return path
+def _fetch_published(name: str) -> Path:
+    model = published_model(name)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{path}.lock"):
-            if not path.is_file():
-                _download(url, path)
-    except (OSError, ValueError, http.client.HTTPException) as error:
+        if "://" in model.source:
+            return from_url(model.source, model.sha256)
+        return from_hub(model.source, sha256=model.sha256)
+    except WeightsError as error:
         raise WeightsError(
-            f"Cannot download {url}: {error}. Check the address and the connection, "
-            "or download the file elsewhere and give its path."
+            f"The published weights of {name} could not be had. {error}\nThat path takes the place "
+            f"of `published` or of the name; to predict or export, add {option('config', name)}."
         ) from error
-    return path
-
-
-def _download(url: str, path: Path) -> None:
-    logger.info("Downloading %s to %s", url, path)
-    partial = path.with_name(f"{path.name}.partial")
-    try:
-        torch.hub.download_url_to_file(url, str(partial), progress=sys.stderr.isatty())
-        read_file(partial, name=url)  # a cut-off download or an error page must not be kept
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

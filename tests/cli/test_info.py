@@ -1,4 +1,5 @@
 from swin_dense.shipped import shipped_configs
+from swin_dense.weights import PUBLISHED
 
 
 def test_lists_every_config_with_a_summary(cli):
@@ -6,6 +7,7 @@ def test_lists_every_config_with_a_summary(cli):
     listed = dict(line.split(maxsplit=1) for line in lines if line.startswith("  "))
     assert set(listed) == set(shipped_configs())
     assert all("Swin-" in summary for summary in listed.values())
+    assert {name for name, summary in listed.items() if summary[0] == "*"} == set(PUBLISHED)
 
 
 def rows(finished):
@@ -20,6 +22,8 @@ def test_parts_of_a_config(cli):
     assert list(table)[:3] == ["backbone", "neck", "rpn_head"]
     assert table["backbone"][0] == "27,520,698"
     assert table["total"][0] == "47,794,602" and round(float(table["total"][1])) == 267
+    for fact in ("v1.0.2/mask_rcnn_swin_tiny_patch4_window7.pth", "Apache-2.0", "46.0 box AP"):
+        assert fact in finished.stdout
 
 
 def test_another_shape(cli):

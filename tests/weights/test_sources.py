@@ -1,8 +1,6 @@
 """Paths, folders, URLs and hub ids."""
 
-import threading
-from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
+import logging
 
 import huggingface_hub
 import pytest
@@ -15,21 +13,6 @@ from swin_dense.weights import find_checkpoint, imagenet_source
 from swin_dense.weights.architecture import sizes_of
 from tests.backbone.nets import randomise
 from tests.weights.libraries import ours
-
-
-@pytest.fixture
-def site(tmp_path, monkeypatch):
-    """A folder, and the address at which it is served."""
-    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "cache"))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    folder = tmp_path / "site"
-    folder.mkdir()
-    with HTTPServer(
-        ("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)
-    ) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield folder, f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
 
 
 @pytest.fixture
@@ -78,6 +61,17 @@ def test_a_failed_download_is_not_kept(site):
         find_checkpoint(f"{address}/swin.pth")
     torch.save("whole", folder / "swin.pth")
     assert torch.load(find_checkpoint(f"{address}/swin.pth")) == "whole"
+
+
+def test_a_download_that_breaks_off_says_so_and_shows_its_progress(site, monkeypatch, caplog):
+    folder, address = site
+    caplog.set_level(logging.INFO, "swin_dense")
+    monkeypatch.setattr("swin_dense.progress._SECONDS_BETWEEN_LINES", -1)
+    torch.save(torch.zeros(600_000), folder / "swin.pth")
+    with pytest.raises(WeightsError, match=r"Cannot download .* ended after 1500000 of 240"):
+        find_checkpoint(f"{address}/swin.pth?cut")
+    assert "Downloading, MB 1/3" in caplog.text
+    assert not list(folder.parent.glob("cache/**/*.pth"))
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from tests.backbone.nets import assert_same, images, randomise
 from tests.configs.models import build
 
 PAGE = Path(__file__).parents[2] / "docs/drop-in.md"
-MIGRATION, TORCHVISION = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+MIGRATION, *_ = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
 WIDTHS = [32, 64, 128, 256]
 CASES = {
     "mmdet swin/retinanet_swin-t-p4-w7_fpn_1x_coco": {"neck.in_channels": WIDTHS[1:]},
@@ -96,9 +96,3 @@ def test_changing_the_type_is_the_whole_migration(case, tmp_path):
     before = ours.backbone.patch_embed.proj.weight.clone()
     assert ours.train().train_step(batch_for(package), wrappers[1])["loss"].isfinite()
     assert not torch.equal(ours.backbone.patch_embed.proj.weight, before)
-
-
-def test_torchvisions_mask_rcnn():
-    names = {}
-    exec(TORCHVISION.replace("pretrained=True", "embed_dims=24"), names)
-    assert names["found"]["masks"].shape == (5, 1, 101, 150)

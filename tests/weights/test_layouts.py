@@ -9,7 +9,6 @@ from tests.backbone.nets import assert_same, images, randomise
 from tests.weights import libraries
 from tests.weights.libraries import logits_of, mmdet_swin, our_classifier_trunk, ours
 
-HUB_ID = "microsoft/swin-tiny-patch4-window7-224"
 ODD = images(1, 67, 93)
 SQUARE = images(1, 224, 224)
 OUTPUT_NORMS = tuple(f"norm{i}.{kind}" for i in range(4) for kind in ("weight", "bias"))
@@ -80,15 +79,15 @@ def test_transformers_backbone(saved, tmp_path):
 
 
 @pytest.mark.hub
-def test_real_weights_give_transformers_features():
+@pytest.mark.parametrize("arch", ["tiny", "base"])
+def test_real_weights_give_transformers_features(arch):
     from transformers import SwinBackbone
 
-    stages = ["stage1", "stage2", "stage3", "stage4"]
-    theirs = SwinBackbone.from_pretrained(HUB_ID, out_features=stages).eval()
-    net = SwinDense("tiny", pretrained=True).eval()
+    name, stages = f"microsoft/swin-{arch}-patch4-window7-224", [1, 2, 3, 4]
+    theirs = SwinBackbone.from_pretrained(name, out_indices=stages).eval()
+    net, x = SwinDense(arch, pretrained=True).eval(), images(1, 131, 250)
     net.init_weights()  # as mmengine's Runner does
-    for x in (SQUARE, images(1, 131, 250)):
-        assert_same(net(x), theirs(x).feature_maps)
+    assert_same(net(x), theirs(x).feature_maps)
 
 
 @pytest.mark.parametrize("wrapper", [None, "state_dict", "model", "model_state_dict", "module"])

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..block import Block
+from ..indices import shrunk
 from ..options import BlockOptions, refuse
 from ..reference import from_windows, to_windows
 
@@ -31,8 +32,10 @@ class SpatialMlp(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         _, height, width, channels = x.shape
         window, heads, tokens = self.window_size, self.num_heads, self.window_size**2
-        shifts = self.shift_size and (self.shift_small_maps or min(height, width) > window)
-        margin = window - self.shift_size if shifts else 0  # the grid moves by padding, not rolling
+        shift = self.shift_size
+        if not self.shift_small_maps:  # the weights fix the window, so a small map is padded to it
+            _, shift = shrunk(window, shift, height, width)
+        margin = (window - shift) % window  # the grid moves by padding, not by rolling
         windows = to_windows(F.pad(x, (0, 0, margin, 0, margin, 0)), window, 0)
 
         by_head = windows.reshape(-1, tokens, heads, channels // heads).permute(2, 1, 0, 3)

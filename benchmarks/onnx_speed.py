@@ -30,7 +30,7 @@ def main() -> None:
         session = onnxruntime.InferenceSession(Path(folder, "m.onnx"))
     loaded = load_model(args.checkpoint, device=cpu)
     task = "backbone" if args.backbone else loaded.task
-    pixels = torch.tensor(read_image(args.photo, loaded.bands)).float().permute(2, 0, 1)[None]
+    pixels = torch.tensor(read_image(args.photo, loaded.channels)).float().permute(2, 0, 1)[None]
     images = torch.nn.functional.interpolate(pixels, args.size, mode="bilinear").numpy()
     work = {
         "ONNX Runtime": lambda: in_runtime(session, images),

@@ -1,6 +1,6 @@
 """What a prediction gives: one type per task, in the original image's coordinates."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -160,43 +160,3 @@ def label_dtype(classes: int) -> type[np.unsignedinteger]:
 def names_for(outputs: int, class_names: Sequence[str]) -> tuple[str, ...]:
     """A config's head may have more outputs than its dataset has classes."""
     return (*class_names, *(f"output {label}" for label in range(len(class_names), outputs)))
-
-
-def result_of(
-    data_sample: Any, class_names: Sequence[str], image: np.ndarray | None = None
-) -> Result:
-    """A model's output sample, or the dict that metrics get, as a typed result.
-
-    Without `image`, the result draws on the file at the sample's `img_path`.
-    """
-    sample = data_sample if isinstance(data_sample, Mapping) else data_sample.to_dict()
-    height, width = sample["ori_shape"][:2] if image is None else image.shape[:2]
-    common: dict[str, Any] = dict(
-        class_names=tuple(class_names),
-        height=int(height),
-        width=int(width),
-        image=Path(sample["img_path"]) if image is None else image,
-    )
-    if "pred_instances" in sample:
-        return _detections(sample["pred_instances"], common)
-    if "pred_sem_seg" in sample:
-        labels = sample["pred_sem_seg"]["data"].cpu().numpy().reshape(height, width)
-        return Segmentation(label_map=labels.astype(label_dtype(len(class_names))), **common)
-    scores = sample["pred_score"].float().cpu().numpy()
-    common["class_names"] = names_for(len(scores), class_names)
-    return Classification(scores=scores, **common)
-
-
-def _detections(found: Mapping[str, Any], common: dict[str, Any]) -> Detections:
-    from .openmmlab.det.masks import as_rles
-
-    scores = found["scores"].float().cpu().numpy()
-    order = np.argsort(-scores, kind="stable")
-    masks = as_rles(found["masks"]) if "masks" in found else None
-    return Detections(
-        boxes=found["bboxes"].float().cpu().numpy()[order],
-        scores=scores[order],
-        labels=found["labels"].cpu().numpy()[order],
-        masks=None if masks is None else [masks[i] for i in order],
-        **common,
-    )

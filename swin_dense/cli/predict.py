@@ -2,16 +2,10 @@
 
 import argparse
 import sys
-import time
 import warnings
-from contextlib import closing
-from datetime import timedelta
 from pathlib import Path
 
 from ..errors import DataError
-
-_BAR = "{desc} {bar} {n_fmt}/{total_fmt}{postfix}, {remaining} left"
-_SECONDS_BETWEEN_LINES = 10
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,8 +35,10 @@ def _path(text: str) -> Path:
 def run(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
+    from ..inference import Predictor
     from ..inference.image_files import find_images
-    from ..inference.output_folder import JSON_NAME, check_free, output_folder
+    from ..inference.output_folder import JSON_NAME, OutputFolder
+    from ..progress import Progress
 
     errors: list[dict[str, str]] = []
 
@@ -50,76 +46,35 @@ def run(args: argparse.Namespace) -> None:
         errors.append({"file": path, "error": message})
         tqdm.write(f"error: {message}", file=sys.stderr)
 
+    def on_tile(tile: int, tiles: int) -> None:
+        progress.show(out.images + tile / tiles, f"tile {tile}/{tiles}")
+
     files = find_images(args.inputs, report)
     if not files:
         raise DataError("There is no image to predict on.")
-    check_free(args.out, (file.path for file in files))
-
-    from ..inference import Predictor
-
+    out = OutputFolder(args.out, [file.path for file in files])
     warnings.filterwarnings("ignore", module="mmdet|mmseg")  # about their own deprecated code
     options = ("config", "device", "score_thr", "max_dets", "tta", "tile", "tile_overlap")
     predictor = Predictor(args.checkpoint, **{name: getattr(args, name) for name in options})
+    names = [] if args.no_pictures else [f"pictures/{file.name}.jpg" for file in files]
+    names += [f"labels/{file.name}.png" for file in files if predictor.task == "segmentation"]
     with (
-        output_folder(args.out, task=predictor.task, classes=predictor.class_names) as out,
-        closing(_Progress(len(files))) as progress,
+        out.writing(names, task=predictor.task, classes=predictor.class_names),
+        Progress("predicting", len(files)) as progress,
     ):
-        for file in files:
+        for done, file in enumerate(files, 1):
             try:
-                result = predictor(file.path, on_tile=progress.tile_done)
                 out.add(
                     file.path,
                     file.name,
-                    result,
+                    predictor(file.path, on_tile=on_tile),
                     picture=not args.no_pictures,
                     drawn_score=args.score_thr,
                 )
             except DataError as error:
                 report(file.path, str(error))
-            result = None  # type: ignore[assignment]  # or two huge label maps are held at once
-            progress.image_done()
+            progress.show(done)
         out.finish(errors)
     print(f"Predicted {out.images:,} image(s): {args.out / JSON_NAME}")
     if errors:
         raise DataError(f'{len(errors):,} input(s) failed. {JSON_NAME} lists them under "errors".')
-
-
-class _Progress:
-    """A bar in a terminal, plain lines when redirected."""
-
-    def __init__(self, total: int) -> None:
-        from tqdm import tqdm
-
-        self._done, self._total = 0, total
-        self._started = self._printed = time.monotonic()
-        self._bar = tqdm(
-            desc="predicting",
-            total=total,
-            file=sys.stdout,
-            disable=None,  # off unless it is a terminal
-            leave=False,
-            dynamic_ncols=True,
-            bar_format=_BAR,
-        )
-
-    def tile_done(self, done: int, total: int) -> None:
-        note = f"tile {done}/{total}"
-        self._bar.set_postfix_str(note)
-        self._line(done / total, f"  {note}")
-
-    def image_done(self) -> None:
-        self._done += 1
-        self._bar.set_postfix_str("", refresh=False)
-        self._bar.update()
-        self._line(0, "")
-
-    def close(self) -> None:
-        self._bar.close()
-
-    def _line(self, part: float, note: str) -> None:
-        now = time.monotonic()
-        due = now - self._printed > _SECONDS_BETWEEN_LINES
-        if self._bar.disable and (due or (not note and self._done in (1, self._total))):
-            self._printed, done = now, self._done + part
-            left = timedelta(seconds=round((now - self._started) * (self._total - done) / done))
-            print(f"predicting {self._done}/{self._total}{note}  {left} left", flush=True)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import ConfigError
+from ..messages import option
 from .walk import innermost_dataset, type_name
 
 Step = dict[str, Any]
@@ -21,7 +22,7 @@ def whole_pipeline(cfg: Mapping[str, Any]) -> list[Step]:
     if not steps:
         raise ConfigError(
             "The config has no test_dataloader.dataset.pipeline to prepare images with. "
-            "Give a whole config with --config."
+            f"Give a whole config with {option('config')}."
         )
     return steps
 

@@ -42,7 +42,7 @@ _ACCEPTED = frozenset(
     AnchorGenerator DeltaXYWHBBoxCoder DistancePointBBoxCoder PseudoSampler
     CrossEntropyLoss DiceLoss DistributionFocalLoss FocalLoss GIoULoss IoULoss L1Loss
     LovaszLoss QualityFocalLoss SmoothL1Loss
-    BN BN2d GN LN SyncBN Conv Conv2d Linear GELU ReLU SiLU DropPath Dropout
+    BN BN1d BN2d GN LN SyncBN Conv Conv1d Conv2d Linear GELU ReLU SiLU DropPath Dropout
     bilinear deconv nearest
     LoadAnnotations LoadImageFromFile
     CenterCrop Pad RandomFlip Resize ResizeToMultiple TestTimeAug PackDetInputs PackSegInputs

@@ -11,7 +11,6 @@ from mmengine.model import ImgDataPreprocessor
 from torch import nn
 
 from ..backbone import SwinDense
-from ..config.inference_steps import steps_after_loading
 from ..config.walk import type_name
 from ..errors import CheckpointError, ConfigError
 from ..inference.loading import load_model
@@ -73,8 +72,7 @@ def _open(checkpoint: str, config: str | None, backbone_only: bool) -> _Source:
         if opened.config is None:
             return _Source(_bare_backbone(opened), "backbone", None, [])
     loaded = load_model(checkpoint, config, "cpu")
-    with loaded.origin.blamed():
-        steps = [s for s in steps_after_loading(loaded.config) if "Pack" not in type_name(s)]
+    steps = [s for s in loaded.test_steps if "Pack" not in type_name(s)]
     if backbone_only:
         return _Source(loaded.model, "backbone", None, steps)
     return _Source(loaded.model, loaded.task, loaded.class_names, steps)

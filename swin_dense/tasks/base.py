@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 from mmengine.config import Config
@@ -9,6 +10,7 @@ from mmengine.config import Config
 from ..config.walk import metrics_of, nodes, type_name
 from ..data import Prepared, PreparedSplit
 from ..errors import DataError
+from ..results import Result
 from .comparisons import Pair
 
 
@@ -27,6 +29,17 @@ class Task(ABC):
     @abstractmethod
     def recognises(self, model: Mapping[str, Any]) -> bool:
         """Whether a model's config is of this task."""
+
+    def result_of(self, sample: Any, class_names: Sequence[str]) -> Result:
+        """A model's output sample, or the dict that metrics get, as a typed result."""
+        sample = sample if isinstance(sample, Mapping) else sample.to_dict()
+        height, width = map(int, sample["ori_shape"][:2])
+        image = Path(sample["img_path"]) if sample.get("img_path") else None
+        common = dict(class_names=tuple(class_names), height=height, width=width, image=image)
+        return self.result_type(**common | self._result_fields(sample, class_names))
+
+    @abstractmethod
+    def _result_fields(self, sample: Mapping[str, Any], names: Sequence[str]) -> dict: ...
 
     def use_our_metric(self, cfg: Config) -> None:
         for metric in metrics_of(cfg):

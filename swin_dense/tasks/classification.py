@@ -1,9 +1,9 @@
 """Image classification."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..results import Classification
+from ..results import Classification, names_for
 from . import comparisons
 from .base import Task
 
@@ -20,6 +20,10 @@ class ClassificationTask(Task):
 
     def recognises(self, model: Mapping[str, Any]) -> bool:
         return "num_classes" in (model.get("head") or {})
+
+    def _result_fields(self, sample: Mapping[str, Any], names: Sequence[str]) -> dict:
+        scores = sample["pred_score"].float().cpu().numpy()
+        return dict(scores=scores, class_names=names_for(len(scores), names))
 
     def _main_score_of(self, metric: Mapping[str, Any]) -> str:
         return "accuracy/top1"

@@ -41,6 +41,20 @@ class DetectionTask(Task):
         preprocessor = type_name(model.get("data_preprocessor") or {})
         return any(head in model for head in _HEADS) or preprocessor == "DetDataPreprocessor"
 
+    def _result_fields(self, sample: Mapping[str, Any], names: Sequence[str]) -> dict:
+        from ..openmmlab.det.masks import as_rles
+
+        found = sample["pred_instances"]
+        scores = found["scores"].float().cpu().numpy()
+        order = (-scores).argsort(kind="stable")
+        masks = as_rles(found["masks"]) if "masks" in found else None
+        return dict(
+            boxes=found["bboxes"].float().cpu().numpy()[order],
+            scores=scores[order],
+            labels=found["labels"].cpu().numpy()[order],
+            masks=None if masks is None else [masks[i] for i in order],
+        )
+
     def _main_score_of(self, metric: Mapping[str, Any]) -> str | None:
         kinds = as_list(metric.get("metric", "bbox"))
         return next((f"coco/{kind}_mAP" for kind in ("bbox", "segm") if kind in kinds), None)

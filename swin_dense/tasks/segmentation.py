@@ -5,7 +5,7 @@ from typing import Any
 
 from ..config.pipelines import replace_step
 from ..config.walk import as_list, type_name
-from ..results import Segmentation
+from ..results import Segmentation, label_dtype
 from . import comparisons
 from .base import Task
 
@@ -21,6 +21,10 @@ class SegmentationTask(Task):
 
     def recognises(self, model: Mapping[str, Any]) -> bool:
         return "decode_head" in model and type_name(model) != "DepthEstimator"
+
+    def _result_fields(self, sample: Mapping[str, Any], names: Sequence[str]) -> dict:
+        labels = sample["pred_sem_seg"]["data"][0].cpu().numpy()
+        return dict(label_map=labels.astype(label_dtype(len(names))))
 
     def _main_score_of(self, metric: Mapping[str, Any]) -> str:
         kinds = as_list(metric.get("iou_metrics", "mIoU"))

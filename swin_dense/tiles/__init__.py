@@ -1,1 +1,1 @@
-"""Predicting on a huge image in overlapping tiles. No torch."""
+"""Cutting an image into overlapping tiles, and joining what was predicted on them."""

@@ -4,16 +4,15 @@ Two tiles are compared only inside the window that both saw: there the same obje
 shape, however much of it each tile missed.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from itertools import product
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import shapely
 
 from ..images.rle import Patch
 from ..results import Detections
-from .grid import Tiling
+from .grid import Tiling, Window
 
 SAME_OBJECT_IOU = 0.4
 OTHER_CLASS_IOU = 0.75  # tiles that disagree on the class must agree closely on the shape
@@ -43,11 +42,14 @@ class _Pieces:
 
 
 def joined_objects(
-    detect: Callable[[slice, slice], Detections], image: np.ndarray, tiling: Tiling
+    found: Iterable[tuple[Window, Detections]],
+    tiling: Tiling,
+    size: tuple[int, int],
+    class_names: tuple[str, ...],
 ) -> Detections:
-    """Runs `detect` on the rows and columns of each tile, and gives the whole image's objects."""
-    height, width = image.shape[:2]
-    pieces, example = _collect(detect, tiling, height, width)
+    """The whole image's objects, from those of its tiles. Tiles may be left out."""
+    height, width = size
+    pieces = _collect(found, tiling, size)
     groups = [_best_view(group, pieces) for group in _groups(pieces)]
     groups.sort(key=lambda group: -pieces.scores[group].max())
     boxes = np.array([_hull(pieces.boxes[group]) for group in groups], np.float32).reshape(-1, 4)
@@ -56,44 +58,40 @@ def joined_objects(
     masks = None
     if pieces.masks is not None:
         masks = [_union([pieces.patch(p) for p in groups[i]]).to_rle(height, width) for i in kept]
-    return replace(
-        example,
+    return Detections(
         boxes=boxes[kept],
         scores=pieces.scores[leaders[kept]],
         labels=pieces.labels[leaders[kept]],
         masks=masks,
+        class_names=class_names,
         height=height,
         width=width,
-        image=image,
     )
 
 
 def _collect(
-    detect: Callable[[slice, slice], Detections], tiling: Tiling, height: int, width: int
-) -> tuple[_Pieces, Detections]:
-    rows, columns = tiling.spans(height), tiling.spans(width)
+    tiles: Iterable[tuple[Window, Detections]], tiling: Tiling, size: tuple[int, int]
+) -> _Pieces:
+    rows, columns = map(tiling.spans, size)
     margin = min(max(tiling.overlap // 8, 2), 16)  # boxes stop a little short of a tile's side
-    arrays, masks = [], []
-    for (row, ys), (column, xs) in product(enumerate(rows), enumerate(columns)):
-        found = detect(ys, xs)
+    none = np.zeros((0, 4), np.float32)
+    arrays = [[none, none[:, 0], np.zeros(0, int), none.astype(int), np.zeros(0, bool)]]
+    masks: list[dict] | None = []
+    for (ys, xs), found in tiles:
         window = np.array([xs.start, ys.start, xs.stop, ys.stop])
         boxes = found.boxes + np.tile(window[:2], 2).astype(np.float32)
-        cut_x, spare_x = _cut_along(boxes[:, 0], boxes[:, 2], columns, column, margin)
-        cut_y, spare_y = _cut_along(boxes[:, 1], boxes[:, 3], rows, row, margin)
+        cut_x, spare_x = _cut_along(boxes[:, 0], boxes[:, 2], columns, columns.index(xs), margin)
+        cut_y, spare_y = _cut_along(boxes[:, 1], boxes[:, 3], rows, rows.index(ys), margin)
         kept = np.flatnonzero(~(spare_x | spare_y))
-        fields = (
-            boxes,
-            found.scores,
-            found.labels,
-            np.tile(window, (len(boxes), 1)),
-            cut_x | cut_y,
-        )
+        windows = np.tile(window, (len(boxes), 1))
+        fields = boxes, found.scores, found.labels, windows, cut_x | cut_y
         arrays.append([values[kept] for values in fields])
-        if found.masks is not None:
+        if found.masks is None or masks is None:
+            masks = None
+        else:
             masks += [found.masks[i] for i in kept]
     boxes, scores, labels, windows, cut = map(np.concatenate, zip(*arrays, strict=True))
-    pieces = _Pieces(boxes, scores, labels, windows, cut, None if found.masks is None else masks)
-    return pieces, found
+    return _Pieces(boxes, scores, labels, windows, cut, masks)
 
 
 def _cut_along(

@@ -11,8 +11,8 @@ from PIL import Image
 
 from ..images import read_image
 from ..outputs import OUTPUT_MARKER, OwnFiles, claim_output
-from ..results import Result, result_of
-from ..tasks import comparisons
+from ..results import Result
+from ..tasks import comparisons, task_for
 from .processes import on_first_process
 
 _GAP = 8
@@ -67,7 +67,7 @@ class ShowHook(Hook):
     def after_test_iter(self, runner: Runner, *_: Any, outputs: Any = None, **__: Any) -> None:
         for sample in outputs[: self._left]:
             path = str(sample.img_path)
-            prediction = result_of(sample, runner.cfg.class_names)
+            prediction = task_for(runner.cfg).result_of(sample, runner.cfg.class_names)
             with self._out.writing(self._name(path)) as file:
                 self._images.draw(path, prediction, self.MAX_SIDE).save(file, "JPEG", quality=90)
             self._left -= 1

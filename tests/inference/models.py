@@ -7,11 +7,11 @@ import torch
 from mmengine.registry import MODELS, DefaultScope
 
 from swin_dense.config.files import load_config
+from swin_dense.config.model import set_num_classes
 from swin_dense.config.pipelines import set_image_size
 from swin_dense.config.slim import slim
-from swin_dense.config.walk import set_num_classes
-from swin_dense.tasks import task_of
-from swin_dense.weights.checkpoint import write_checkpoint
+from swin_dense.tasks import task_for
+from swin_dense.weights import write_checkpoint
 
 CLASSES = ("cat", "собака", "<b>&")
 
@@ -33,7 +33,7 @@ def build(cfg):
 def save(cfg, path, model=None):
     weights = (model or build(cfg)).state_dict()
     write_checkpoint(
-        path, state_dict=weights, classes=CLASSES, task=task_of(cfg), config=cfg.to_dict()
+        path, state_dict=weights, classes=CLASSES, task=task_for(cfg).name, config=cfg.to_dict()
     )
     return path
 

@@ -4,11 +4,14 @@ import sys
 import numpy as np
 import pytest
 import torch
+from mmengine.dataset import pseudo_collate
+from mmseg.models import SegTTAModel
 from PIL import Image
 
 from swin_dense import Predictor
 from swin_dense.errors import CheckpointError, ConfigError, DataError
-from swin_dense.results import result_of
+from swin_dense.inference.checkpoint_model import CheckpointModel
+from swin_dense.tasks import TASKS
 from tests.inference.models import CLASSES, build, photo, save, small_config
 from tests.support.tiny import RECIPES
 
@@ -22,7 +25,7 @@ def test_results_equal_those_of_the_test_command(cli, trained, task, tmp_path):
     cli("test", run.config, run.work_dir, *flags)
     predictor = Predictor(run.work_dir, **keep_all)
     for sample in pickle.loads((tmp_path / "out.pkl").read_bytes())[:2]:
-        expected, path = result_of(sample, predictor.class_names), sample["img_path"]
+        expected, path = TASKS[task].result_of(sample, predictor.class_names), sample["img_path"]
         for image in (path, Image.open(path), np.array(Image.open(path))):
             result = predictor(image)
             if task == "segmentation":
@@ -53,6 +56,20 @@ def test_a_detector_and_a_segmentor_in_one_process(checkpoints):
     assert len(Predictor(checkpoints["detection"], score_thr=threshold - 1e-7)(photo())) == 3
 
 
+def test_a_segmentors_tta_gives_the_labels_of_mmsegs(tmp_path):
+    cfg = small_config(RECIPES["segmentation"])
+    del cfg.tta_pipeline[1].transforms[0][2:]
+    model = build(cfg)
+    wrapper = SegTTAModel(model)
+    packed = CheckpointModel(wrapper, cfg, CLASSES).prepare(photo(), native_size=False).data
+    with torch.no_grad():
+        (expected,) = wrapper.test_step(pseudo_collate([packed]))
+    path = save(cfg, tmp_path / "model.pth", model)
+    labels = Predictor(path, tta=True)(photo()).label_map
+    assert np.array_equal(labels, expected.pred_sem_seg.data[0])
+    assert not np.array_equal(labels, Predictor(path)(photo()).label_map)
+
+
 @pytest.mark.parametrize("task", ["detection", "segmentation"])
 def test_tta_and_tiles_keep_the_images_coordinates(checkpoints, task):
     for options in (dict(tta=True), dict(tile=48)):
@@ -65,8 +82,39 @@ def test_pixels_of_another_kind_are_refused(checkpoints):
     for image in (photo().astype(np.uint16), photo() / 255, np.zeros((9, 9, 5), np.uint8)):
         with pytest.raises(DataError):
             predictor(image)
-    with pytest.raises(ConfigError, match="--tile"):
+    with pytest.raises(ConfigError, match="`tile`"):
         Predictor(checkpoints["classification"], tile=64)
+
+
+@pytest.mark.parametrize("task", RECIPES)
+def test_a_thin_image_is_predicted_and_drawn(checkpoints, task):
+    predictor = Predictor(checkpoints[task])
+    for size in ((1, 5000), (5000, 1)):
+        result = predictor(photo(*size))
+        assert (result.height, result.width) == size and result.draw().width >= size[1]
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        dict(checkpoint=None),
+        dict(config=3),
+        dict(device=[0]),
+        dict(score_thr="0.5"),
+        dict(score_thr=50),
+        dict(max_dets=2.5),
+        dict(tta="no"),
+        dict(tile=(64, 64)),
+        dict(tile=True),
+        dict(tile=8),
+        dict(tile=64, tile_overlap=0.25),
+    ],
+    ids=str,
+)
+def test_a_wrong_keyword_is_named_as_a_keyword(wrong):
+    with pytest.raises(ConfigError, match=f"^`?{list(wrong)[-1]}[`=]") as caught:
+        Predictor(**{"checkpoint": "unread.pth", **wrong})
+    assert "--" not in str(caught.value)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +154,7 @@ def test_another_programs_checkpoint_takes_a_config(tiny_config, tmp_path):
         state_dict=build(cfg).state_dict(), meta=dict(dataset_meta=dict(classes=CLASSES))
     )
     torch.save(content, tmp_path / "theirs.pth")
-    with pytest.raises(CheckpointError, match="--config"):
+    with pytest.raises(CheckpointError, match="`config`"):
         Predictor(tmp_path / "theirs.pth")
     predictor = Predictor(tmp_path / "theirs.pth", config=tiny_config(RECIPES["segmentation"]))
     assert predictor.class_names == CLASSES

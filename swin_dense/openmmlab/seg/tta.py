@@ -1,10 +1,15 @@
 """Multi-scale and flip testing for segmentors, in the memory of one view."""
 
+from collections.abc import Sequence
+from typing import Any
+
+import torch
 from mmengine.model import BaseTTAModel
 from mmengine.registry import MODELS
 from mmengine.structures import PixelData
 from mmseg.structures import SegDataSample
 from torch import Tensor
+from torch.nn.functional import interpolate
 
 
 @MODELS.register_module()
@@ -25,22 +30,51 @@ class RunningSegTTAModel(BaseTTAModel):
     def merge_preds(self, data_samples_list: list) -> list:
         raise NotImplementedError("Views are merged as they are predicted, in test_step.")
 
-    def _predict(self, images: tuple, samples: tuple) -> SegDataSample:
-        result, total = self._view(images[0], samples[0])
-        for image, sample in zip(images[1:], samples[1:], strict=True):
-            total += self._view(image, sample)[1]
-        mean = total.div_(len(images))
-        if len(mean) == 1:  # a binary head, whose `seg_logits` upstream has already activated
-            labels = (mean > self.module.decode_head.threshold).to(mean)
+    def _predict(self, views: tuple, samples: tuple) -> SegDataSample:
+        result = samples[0]
+        mean = mean_probabilities(self.module, views, samples, result.ori_shape)
+        if len(mean) == 1:  # upstream's `seg_logits` of a binary head are probabilities too
+            labels = (mean > binary_threshold(self.module)).to(mean)
         else:
             labels, mean = mean.argmax(dim=0, keepdim=True), mean.log_()
         result.pred_sem_seg = PixelData(data=labels)
         result.seg_logits = PixelData(data=mean)
-        return result
+        return result.to(mean.device)
 
-    def _view(self, image: Tensor, sample: SegDataSample) -> tuple[SegDataSample, Tensor]:
-        """The view's sample and its (classes, H, W) probabilities, unmirrored."""
-        (result,) = self.module.test_step(dict(inputs=[image], data_samples=[sample]))
-        logits = result.seg_logits.data.float()
-        del result.seg_logits
-        return result, logits if len(logits) == 1 else logits.softmax(dim=0)
+
+def mean_probabilities(
+    segmentor: Any, views: Sequence[Tensor], samples: Sequence[SegDataSample], size: Sequence[int]
+) -> Tensor:
+    """Channels x `size`: the mean over the views of one image."""
+    device = segmentor.data_preprocessor.device
+    total = torch.zeros(segmentor.out_channels, *size, device=device)
+    for view, sample in zip(views, samples, strict=True):
+        (logits,) = upright_logits(segmentor, [view], [sample])
+        (logits,) = interpolate(
+            logits[None], tuple(size), mode="bilinear", align_corners=segmentor.align_corners
+        )
+        total += logits.sigmoid() if len(logits) == 1 else logits.softmax(dim=0)
+    return total.div_(len(views))
+
+
+def upright_logits(
+    segmentor: Any, images: Sequence[Tensor], samples: Sequence[SegDataSample]
+) -> list[Tensor]:
+    """For images of one size: the logits at that size, unpadded and unmirrored."""
+    batch = segmentor.data_preprocessor(dict(inputs=images, data_samples=samples), False)
+    # Nothing reads `ori_shape` here, but mmseg warns if it varies.
+    metas = [s.metainfo | {"ori_shape": samples[0].ori_shape} for s in batch["data_samples"]]
+    upright = []
+    for logits, meta in zip(segmentor.inference(batch["inputs"], metas), metas, strict=True):
+        left, right, top, bottom = meta.get("img_padding_size", meta.get("padding_size", [0] * 4))
+        logits = logits[:, top : logits.shape[1] - bottom, left : logits.shape[2] - right].float()
+        if meta.get("flip"):
+            logits = logits.flip(2 if meta["flip_direction"] == "horizontal" else 1)
+        upright.append(logits)
+    return upright
+
+
+def binary_threshold(segmentor: Any) -> float:
+    """The probability above which a one-channel head gives the label 1."""
+    head = segmentor.decode_head
+    return (head[-1] if isinstance(head, torch.nn.ModuleList) else head).threshold

@@ -6,7 +6,7 @@ from tests.configs.models import batch_of, build, scope_of, slimmed
 
 
 @torch.no_grad()
-def test_labels_equal_mmsegs():
+def test_labels_and_probabilities_equal_mmsegs():
     cfg = slimmed("upernet_swin_t_ade20k")
     model = build(cfg)
     views = cfg.tta_pipeline[1].transforms
@@ -20,8 +20,17 @@ def test_labels_equal_mmsegs():
             wrapper = MODELS.build(dict(type=kind, module=model))
         return wrapper.test_step(batch_of(cfg, cfg.tta_pipeline, items))
 
+    data = batch_of(cfg, cfg.tta_pipeline, items)
+    outputs = [
+        model.test_step(dict(inputs=inputs, data_samples=samples))
+        for inputs, samples in zip(data["inputs"], data["data_samples"], strict=True)
+    ]
+    probabilities = [
+        torch.stack([view.seg_logits.data.softmax(0) for view in image]).mean(0)
+        for image in zip(*outputs, strict=True)
+    ]
     for ours, theirs in zip(predict(cfg.tta_model.type), predict("SegTTAModel"), strict=True):
         assert ours.img_path == theirs.img_path
         assert len(theirs.pred_sem_seg.data.unique()) > 1
         assert torch.equal(ours.pred_sem_seg.data, theirs.pred_sem_seg.data)
-        torch.testing.assert_close(ours.seg_logits.data.exp().sum(0), torch.ones(40, 60))
+        torch.testing.assert_close(ours.seg_logits.data.exp(), probabilities.pop(0))

@@ -1,0 +1,74 @@
+import json
+import resource
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from tests.inference.perfect import scene
+
+
+@pytest.fixture(autouse=True)
+def photos(predict, perfect):
+    perfect.task = "segmentation"
+    for name in "ab":
+        Image.fromarray(scene()).save(f"{name}.png")
+
+
+def files_in(folder):
+    found = (path for path in Path(folder).rglob("[!.]*") if path.is_file())
+    return {path.relative_to(folder).as_posix() for path in found}
+
+
+def forget_checksums():
+    """As release 0.1 left its folders."""
+    Path("out/.swin-dense-predict").unlink()
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_earlier_predictions_go_and_a_users_files_stay(predict, released):
+    predict("a.png", "b.png")
+    Path("out/pictures/notes.txt").write_text("mine")
+    if released:
+        forget_checksums()
+    predict("b.png", "--no-pictures")
+    assert files_in("out") == {"predictions.json", "labels/b.png", "pictures/notes.txt"}
+
+
+@pytest.mark.parametrize("released", [False, True])
+@pytest.mark.parametrize("earlier", ["a.png", "b.png"])
+def test_a_users_mask_is_never_replaced(predict, earlier, released):
+    predict(earlier)
+    if released:
+        forget_checksums()
+    Image.new("L", (160, 120), 1).save("out/labels/a.png")
+    before = {name: Path("out", name).read_bytes() for name in files_in("out")}
+    assert "labels/a.png would be replaced" in predict("a.png", "b.png", ok=False)
+    assert before == {name: Path("out", name).read_bytes() for name in files_in("out")}
+
+
+def test_a_folder_that_is_not_ours_is_refused(predict):
+    Path("out/labels").mkdir(parents=True)
+    shutil.copy("a.png", "out/labels/c.png")
+    assert "is not from `swin-dense predict`" in predict("a.png", ok=False)
+    assert "is an input" in predict("out/labels/c.png", ok=False)
+
+
+def test_a_failed_write_leaves_whole_json_and_a_short_message(predict, perfect):
+    perfect.task = "detection"
+    predict("a.png", "--no-pictures")
+    room = Path("out/predictions.json").stat().st_size + 100
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+    try:
+        printed = predict("a.png", "b.png", "--no-pictures", ok=False)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    found = json.loads(Path("out/predictions.json").read_bytes())
+    assert "Cannot write out/predictions.json" in printed
+    assert [entry["file"] for entry in found["images"]] == ["a.png"] and not found["complete"]
+    predict("a.png", "b.png")

@@ -1,0 +1,60 @@
+"""What results draw."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from swin_dense.images.colours import colour_of
+from swin_dense.results import Classification, Segmentation
+from tests.inference.perfect import CLASSES, PerfectModel, scene
+
+GREY = np.full((300, 400, 3), 90, np.uint8)
+
+
+def objects():
+    model = PerfectModel()
+    (found,) = model.run([model.prepare(scene(300, 400), native_size=False)])
+    return replace(found, image=GREY)
+
+
+def tinted(pixel, label):
+    """Whether `pixel` lies part of the way from the grey image to the class's colour."""
+    share = (pixel - 90.0) / (np.array(colour_of(label)) - 90.0)
+    return share.min() > 0.25 and np.ptp(share) < 0.1
+
+
+def test_objects_are_drawn_where_they_are_in_their_classes_colours():
+    picture = np.array(objects().draw())
+    assert picture.shape == GREY.shape and (picture[130:] == 90).all() and (GREY == 90).all()
+    assert tinted(picture[35, 20], 1) and tinted(picture[45, 135], 2)
+    assert tinted(picture[95, 110], 0)
+    assert (picture[35, 40] == 90).all()  # the ring's hole
+    assert tuple(picture[111, 92]) == colour_of(0)  # the disc's box
+    assert (picture[95, 30] == 90).all()  # a score of 0.2
+    assert tinted(np.array(objects().draw(score_thr=0.1))[95, 30], 1)
+
+
+def test_a_reduced_picture_has_its_objects_in_place():
+    picture = np.array(objects().draw(max_side=200))
+    assert picture.shape == (150, 200, 3) and tinted(picture[50, 55], 0)
+    assert (picture[80:] == 90).all()
+
+
+def test_regions_are_drawn_in_their_classes_colours_over_a_legend():
+    labels = np.repeat(np.uint8([[0, 2]]), 200, axis=1).repeat(300, axis=0)
+    regions = Segmentation(label_map=labels, class_names=CLASSES, height=300, width=400, image=GREY)
+    picture = np.array(regions.draw())
+    assert tinted(picture[5, 5], 0) and tinted(picture[5, 395], 2)
+    legend = set(map(tuple, picture[300:].reshape(-1, 3).tolist()))
+    assert [colour_of(label) in legend for label in range(3)] == [True, False, True]
+
+
+def test_a_classification_is_written_below_its_image():
+    first, second = (
+        Classification(
+            scores=np.array(scores), class_names=CLASSES, height=300, width=400, image=GREY
+        ).draw()
+        for scores in ([0.7, 0.2, 0.1], [0.1, 0.2, 0.7])
+    )
+    assert (np.array(first)[:300] == 90).all() and np.array(first)[300:].min() < 50
+    assert first != second

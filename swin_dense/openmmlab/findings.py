@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import isnan
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..results import Result
+if TYPE_CHECKING:  # registering the metrics must not need the libraries that results use
+    from ..results import Result
 
 WORST_IMAGES = 6  # whose predictions are kept, to be drawn
 NO_CLASS = "(none)"  # the last name in a confusion matrix that needs one
@@ -20,7 +21,7 @@ class ImageRow:
     values: Mapping[str, float | str]
     # Only for the worst images:
     fault: str = ""  # in words
-    prediction: Result | None = None
+    prediction: "Result | None" = None
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,6 @@ import numpy as np
 from mmengine.evaluator import BaseMetric
 from mmengine.registry import METRICS
 
-from ...results import Classification, names_for
 from ..findings import WORST_IMAGES, Confusion, Findings, ImageRow
 
 
@@ -42,6 +41,8 @@ class TopKAccuracy(BaseMetric):
             self.results.append(_Guess(path, size, int(sample["gt_label"]), outputs, best, scores))
 
     def compute_metrics(self, results: list[_Guess]) -> dict[str, float]:
+        from ...results import names_for
+
         pairs = np.array([(guess.label, guess.best[0]) for guess in results])
         classes = (self.dataset_meta or {}).get("classes") or ()
         confusion = Confusion.of_pairs(names_for(pairs.max() + 1, classes), pairs)
@@ -61,6 +62,8 @@ class TopKAccuracy(BaseMetric):
 
 
 def _row(guess: _Guess, names: Sequence[str], drawn: bool) -> ImageRow:
+    from ...results import Classification, names_for
+
     label, predicted, score = names[guess.label], names[guess.best[0]], guess.scores[0]
     values: dict[str, Any] = dict(
         wrong=int(guess.wrong), label=label, predicted=predicted, score=score

@@ -11,8 +11,6 @@ import torch
 from mmengine.registry import METRICS
 from mmseg.evaluation import IoUMetric
 
-from ...images.colours import strips
-from ...results import Segmentation, label_dtype
 from ..findings import NO_CLASS, WORST_IMAGES, Confusion, Findings, ImageRow
 
 _KEPT_SIDE = 2048  # of a prediction that is kept only to be drawn
@@ -24,7 +22,7 @@ class _Scored:
     cells: np.ndarray  # flat indices into the confusion matrix
     counts: np.ndarray  # pixels
     wrong: float  # their share
-    prediction: Segmentation | None = None
+    prediction: Any = None  # a `Segmentation`, while it is among the worst
 
 
 @METRICS.register_module()
@@ -54,6 +52,9 @@ class DetailedIoUMetric(IoUMetric):
             image.prediction = None
 
     def _scored(self, sample: dict) -> _Scored:
+        from ...images.colours import strips
+        from ...results import Segmentation, label_dtype
+
         names = tuple(self.dataset_meta["classes"])
         side = len(names) + 1  # the last row and column are for values that are no class
         predicted = sample["pred_sem_seg"]["data"].flatten(end_dim=-2)

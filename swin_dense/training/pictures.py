@@ -12,8 +12,8 @@ from PIL import Image
 from ..images import read_image
 from ..outputs import OUTPUT_MARKER, OwnFiles, claim_output
 from ..results import Result
-from ..tasks import comparisons, task_for
-from .processes import on_first_process
+from ..tasks import TASKS
+from .processes import on_rank_zero
 
 _GAP = 8
 _HUGE = 2000  # pixels on a side. Such an image is drawn larger, so that small objects still show.
@@ -24,11 +24,7 @@ class EvaluatedImages:
 
     def __init__(self, dataset: Any, cfg: Any, score_thr: float | None) -> None:
         self._dataset, self._score_thr = dataset, score_thr
-        self._compare = dict(
-            detection=comparisons.of_detections,
-            segmentation=comparisons.of_label_maps,
-            classification=comparisons.of_classes,
-        )[cfg.task]
+        self._compare = TASKS[cfg.task].draw_comparison
         paths = (dataset.get_data_info(i).get("img_path") for i in range(len(dataset)))
         self.index = {str(path): i for i, path in enumerate(paths) if path}
 
@@ -61,13 +57,13 @@ class ShowHook(Hook):
         # The sampler repeats images to give all processes as many. Those come last.
         rank, processes = get_dist_info()
         self._left = len(range(rank, len(dataset), processes))
-        on_first_process(self._clear)
+        on_rank_zero(self._clear)
         self._out = OwnFiles(self._folder, "show-dir")
 
     def after_test_iter(self, runner: Runner, *_: Any, outputs: Any = None, **__: Any) -> None:
         for sample in outputs[: self._left]:
             path = str(sample.img_path)
-            prediction = task_for(runner.cfg).result_of(sample, runner.cfg.class_names)
+            prediction = TASKS[runner.cfg.task].result_of(sample, runner.cfg.class_names)
             with self._out.writing(self._name(path)) as file:
                 self._images.draw(path, prediction, self.MAX_SIDE).save(file, "JPEG", quality=90)
             self._left -= 1

@@ -30,9 +30,6 @@ class Report:
     per_class: dict[str, dict[str, float]]
     thresholds: dict[str, Any]  # as in `Findings`
 
-    def __str__(self) -> str:
-        return str(self.page)
-
 
 def write_report(
     runner: Runner,
@@ -40,13 +37,10 @@ def write_report(
     scores: Mapping[str, float],
     checkpoint: Path | None,
     *,
-    out: OwnFiles | None = None,
-    split: str = "val",
+    out: OwnFiles,
+    split: str,
 ) -> Report:
     """`loop` is the validation or test loop that gave `scores`."""
-    if out is None:
-        out = OwnFiles(Path(runner.work_dir), "train")
-        out.adopt(REPORT_FILES)
     findings = findings_of(loop.evaluator) or Findings(classes=(), class_scores={}, images=[])
     write_tables(findings, out)
     dataset = loop.dataloader.dataset

@@ -1,9 +1,10 @@
-"""What results draw."""
-
 from dataclasses import replace
 
 import numpy as np
+import pytest
+import supervision
 
+from swin_dense.errors import ConfigError
 from swin_dense.images.colours import colour_of
 from swin_dense.results import Classification, Segmentation
 from tests.inference.perfect import CLASSES, PerfectModel, scene
@@ -58,3 +59,34 @@ def test_a_classification_is_written_below_its_image():
     )
     assert (np.array(first)[:300] == 90).all() and np.array(first)[300:].min() < 50
     assert first != second
+
+
+def test_detections_are_indexed_and_filtered():
+    found = objects()
+    for part, kept in [
+        (found[-1], [3]),
+        (found[1:3], [1, 2]),
+        (found[[2, 0]], [2, 0]),
+        (found[found.scores > 0.7], [0, 1]),
+        (found.filter(classes=CLASSES[1]), [0, 3]),
+        (found.filter(score_thr=0.5, classes=CLASSES[:2]), [0, 2]),
+        (found[[]], []),
+    ]:
+        assert part.to_dict()["detections"] == [found.to_dict()["detections"][i] for i in kept]
+    assert [one.names[0] for one in found] == found.names
+    with pytest.raises(TypeError, match="filter"):
+        found[found.names == "cat"]
+    with pytest.raises(ConfigError, match="dog"):
+        found.filter(classes=["dog"])
+
+
+def test_supervision_gets_the_same_objects():
+    found = objects()
+    theirs = found.to_supervision()
+    assert np.array_equal(theirs.xyxy, found.boxes) and list(theirs["class_name"]) == found.names
+    assert np.array_equal(theirs.confidence, found.scores)
+    assert np.array_equal(theirs.class_id, found.labels)
+    assert np.array_equal(theirs.mask, [found.mask(index) for index in range(4)])
+    painted = supervision.MaskAnnotator().annotate(GREY.copy(), theirs)
+    assert np.array_equal((painted != 90).any(axis=2), scene(300, 400).any(axis=2))
+    assert len(found[:0].to_supervision()) == 0

@@ -3,15 +3,20 @@
 import argparse
 import sys
 import warnings
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 from ..errors import DataError
+
+_DATASETS = ("coco", "yolo", "labelme")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument
     flag("checkpoint", metavar="CHECKPOINT", help="a file, or a work folder for its latest")
-    flag("inputs", metavar="INPUT", nargs="+", type=_path, help="an image, or a folder to search")
+    flag("inputs", metavar="INPUT", nargs="+", type=_path, help="an image, a video or a folder")
     flag("--out", metavar="DIR", required=True, type=_path, help="where to write the results")
     flag("--config", help="for another program's checkpoint: its config, or a shipped one's name")
     flag(
@@ -24,7 +29,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag("--tta", action="store_true", help="merge predictions over several scales and flips")
     flag("--tile", metavar="S", type=int, help="keep the resolution, in tiles of S pixels")
     flag("--tile-overlap", metavar="P", type=int, help="in pixels (default: a quarter of a tile)")
-    flag("--no-pictures", action="store_true", help="write only the JSON file and label PNGs")
+    flag(
+        "--batch-size", metavar="N", type=int, default=1, help="images or tiles of one size a pass"
+    )
+    flag(
+        "--save-labels",
+        choices=(*_DATASETS, "geojson"),
+        help="make --out a dataset for a labelling tool; or write polygons for a map",
+    )
+    flag("--no-pictures", action="store_true", help="draw no pictures or videos")
     flag("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
 
 
@@ -36,45 +49,57 @@ def run(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
     from ..inference import Predictor
-    from ..inference.image_files import find_images
-    from ..inference.output_folder import JSON_NAME, OutputFolder
+    from ..inference.input_files import JSON_NAME, find_inputs
+    from ..inference.output_folder import OutputFolder
+    from ..inference.video import rate_and_length
     from ..progress import Progress
 
     errors: list[dict[str, str]] = []
+    done = 0
 
-    def report(path: str, message: str) -> None:
-        errors.append({"file": path, "error": message})
-        tqdm.write(f"error: {message}", file=sys.stderr)
+    def on_error(path: str, error: DataError) -> None:
+        errors.append({"file": path, "error": str(error)})
+        tqdm.write(f"error: {error}", file=sys.stderr)
 
     def on_tile(tile: int, tiles: int) -> None:
-        progress.show(out.images + tile / tiles, f"tile {tile}/{tiles}")
+        progress.show(done + tile / tiles, f"tile {tile}/{tiles}")
 
-    files = find_images(args.inputs, report)
+    def counting_frames(results: Iterable[Any]) -> Iterator[Any]:
+        for result in results:
+            if result.frame == 0:
+                _, length = rate_and_length(result.source)
+            if result.frame is not None:
+                total = max(length, result.frame + 1)
+                progress.show(done + result.frame / total, f"frame {result.frame + 1}/{total}")
+            yield result
+
+    files = find_inputs(args.inputs, on_error, flat=args.save_labels in _DATASETS)
     if not files:
         raise DataError("There is no image to predict on.")
-    out = OutputFolder(args.out, [file.path for file in files])
+    out = OutputFolder(args.out, files, pictures=not args.no_pictures, save_labels=args.save_labels)
     warnings.filterwarnings("ignore", module="mmdet|mmseg")  # about their own deprecated code
     options = ("config", "device", "score_thr", "max_dets", "tta", "tile", "tile_overlap")
     predictor = Predictor(args.checkpoint, **{name: getattr(args, name) for name in options})
-    names = [] if args.no_pictures else [f"pictures/{file.name}.jpg" for file in files]
-    names += [f"labels/{file.name}.png" for file in files if predictor.task == "segmentation"]
+    results = predictor.predict(
+        [file.path for file in files],
+        batch_size=args.batch_size,
+        confidence=args.save_labels == "geojson",
+        on_error=on_error,
+        on_tile=on_tile,
+    )
+    file_at = {Path(file.path).absolute(): file for file in files}
     with (
-        out.writing(names, task=predictor.task, classes=predictor.class_names),
+        out.writing(predictor.task, predictor.class_names),
         Progress("predicting", len(files)) as progress,
     ):
-        for done, file in enumerate(files, 1):
+        for source, group in groupby(results, lambda result: result.source):
+            assert source is not None
             try:
-                out.add(
-                    file.path,
-                    file.name,
-                    predictor(file.path, on_tile=on_tile),
-                    picture=not args.no_pictures,
-                    drawn_score=args.score_thr,
-                )
-            except DataError as error:
-                report(file.path, str(error))
-            progress.show(done)
-        out.finish(errors)
-    print(f"Predicted {out.images:,} image(s): {args.out / JSON_NAME}")
+                out.add(file_at[source], counting_frames(group))
+            except DataError as error:  # the file is read again for its picture
+                on_error(file_at[source].path, error)
+            done += 1
+            progress.show(done + len(errors))
+        print(*out.finish(errors), sep="\n")
     if errors:
         raise DataError(f'{len(errors):,} input(s) failed. {JSON_NAME} lists them under "errors".')

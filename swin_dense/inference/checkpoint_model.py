@@ -76,4 +76,6 @@ class CheckpointModel:
             threshold = maps[0].new_tensor(tta.binary_threshold(segmentor))
             threshold = threshold if self._tta else threshold.logit()
             maps = [torch.cat([threshold.expand_as(each), each]) for each in maps]
-        return [ClassScores(each, segmentor.align_corners, not self._tta) for each in maps]
+        # Heads that classify masks, such as Mask2Former's, give probabilities.
+        are_logits = not self._tta and not hasattr(segmentor.decode_head, "query_embed")
+        return [ClassScores(each, segmentor.align_corners, are_logits) for each in maps]

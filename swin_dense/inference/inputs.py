@@ -1,60 +1,167 @@
-"""Paths, PIL images and arrays as the pixels that training would have read."""
+"""Files, folders, videos, arrays and tensors as the pixels that training would have read."""
 
 import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from ..errors import DataError
-from ..images import MAX_CHANNELS, from_pillow, match_channels, read_image
+from ..images import MAX_CHANNELS, from_pillow, match_channels, read_with_nodata, split_nodata
+from ..images.rasters import open_raster
+from .input_files import find_inputs
+from .model import Model
+from .video import frames_of, is_video
 
-ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
+ImageSource = Any  # a path, a PIL image, an array or a tensor
+Pixels = tuple[np.ndarray, np.ndarray | None]  # H x W x C upright RGB, and where there is no data
 
 _DEPTHS = {"uint8": "8-bit", "uint16": "16-bit", "float32": "floating-point"}
 
 
-def pixels_of(source: ImageSource, bands: int, pixel_type: str | None) -> np.ndarray:
-    """H x W x `bands`, upright and in RGB order. `pixel_type` is that of the training images."""
-    name = "The image"
-    if isinstance(source, str | os.PathLike):
-        name, pixels = str(source), read_image(Path(source))
+@dataclass(frozen=True)
+class Still:
+    """One image, which may not have been decoded yet."""
+
+    image: ImageSource
+    name: str = "The image"
+    origin: dict[str, Any] = field(default_factory=dict)  # a frame's source, number and time
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Takes the place of an input that cannot be used."""
+
+    name: str
+    error: DataError
+
+
+@dataclass(frozen=True)
+class OpenImage:
+    size: tuple[int, int]
+    read: Callable[[slice], Pixels]  # these rows
+    origin: dict[str, Any]  # the fields of its result that say what it is
+
+
+def stills_in(sources: Any) -> Iterator[Still | Failure]:
+    """The images in one source or an iterable of them, in order."""
+    if _is_path(sources) and Path(sources).is_dir():
+        faults: list[Failure] = []
+        files = find_inputs([Path(sources)], lambda *fault: faults.append(Failure(*fault)))
+        yield from faults
+        yield from stills_in([file.path for file in files])
+    elif _is_path(sources) and is_video(sources):
+        try:
+            for frame, (time, pixels) in enumerate(frames_of(Path(sources))):
+                origin = dict(source=Path(sources).absolute(), frame=frame, time=time)
+                yield Still(pixels, str(sources), origin)
+        except DataError as error:
+            yield Failure(str(sources), error)
+    elif getattr(sources, "ndim", None) == 4:  # a batch
+        yield from stills_in(list(sources))
+    elif hasattr(sources, "ndim") or isinstance(sources, str | bytes | dict):
+        yield still_of(sources)
+    elif isinstance(sources, Iterable):
+        for source in sources:
+            # A camera or a GIF fills one buffer again while we are reading ahead.
+            yield from stills_in(source if isinstance(sources, Sequence) else _copy(source))
+    else:
+        yield still_of(sources)
+
+
+def still_of(image: ImageSource) -> Still:
+    return Still(image, str(image)) if _is_path(image) else Still(image)
+
+
+def open_image(still: Still, model: Model) -> OpenImage:
+    """Decodes it, unless it is a raster, whose rows are read on demand."""
+    source, name = still.image, still.name
+    nodata = None
+    if _is_path(source):
+        path = Path(source)
+        if path.is_dir() or is_video(path):
+            raise DataError(f"{path} is not one image. Use `predictor.predict({name!r})`.")
+        origin: dict[str, Any] = dict(image=path.absolute(), source=path.absolute())
+        if raster := open_raster(path):
+            return OpenImage(
+                raster.size,
+                lambda rows: _checked(*raster.read(rows, model.channels), name, model),
+                origin,
+            )
+        pixels, nodata = read_with_nodata(path)
     elif isinstance(source, Image.Image):
         pixels = from_pillow(source)
     elif isinstance(source, np.ndarray):
-        pixels = _from_array(source, pixel_type)
+        pixels, nodata = _from_array(source, model.pixel_type)
+    elif hasattr(source, "detach"):
+        pixels, nodata = _from_array(_from_tensor(source, model), model.pixel_type)
     else:
         raise DataError(
-            f"An image must be a path, a PIL image or a NumPy array, not {type(source).__name__}."
+            "An image must be a path, a PIL image, a NumPy array or a tensor, "
+            f"not {type(source).__name__}."
         )
-    if pixel_type is not None and pixels.dtype != pixel_type:
+    pixels, nodata = _checked(pixels, nodata, name, model)
+    return OpenImage(
+        pixels.shape[:2],
+        lambda rows: (pixels[rows], None if nodata is None else nodata[rows]),
+        origin if _is_path(source) else dict(image=pixels, **still.origin),
+    )
+
+
+def _is_path(source: Any) -> bool:
+    return isinstance(source, str | os.PathLike)
+
+
+def _copy(source: Any) -> Any:
+    if isinstance(source, np.ndarray | Image.Image):
+        return source.copy()
+    return source.detach().clone() if hasattr(source, "detach") else source
+
+
+def _checked(pixels: np.ndarray, nodata: np.ndarray | None, name: str, model: Model) -> Pixels:
+    if model.pixel_type is not None and pixels.dtype != model.pixel_type:
         raise DataError(
             f"{name} has {_DEPTHS[pixels.dtype.name]} pixels, but the model was trained on "
-            f"{_DEPTHS[pixel_type]} ones and would misread them. Convert it to {pixel_type}, "
-            "with the range of the training images."
+            f"{_DEPTHS[model.pixel_type]} ones and would misread them. Convert it to "
+            f"{model.pixel_type}, with the range of the training images."
         )
-    return match_channels(pixels, bands, name)
+    return match_channels(pixels, model.channels, name), nodata
 
 
-def _from_array(array: np.ndarray, pixel_type: str | None) -> np.ndarray:
+def _from_array(array: np.ndarray, pixel_type: str | None) -> Pixels:
     if array.ndim not in (2, 3) or array.size == 0 or array.dtype.kind not in "uif":
         raise DataError(
-            "An image array must hold numbers, as height x width or height x width x bands. "
+            "An image array must hold numbers, as height x width or height x width x channels. "
             f"This one is {array.dtype} of shape {array.shape}."
         )
-    if (
-        array.ndim == 3
-        and array.shape[0] <= 4 < array.shape[1]
-        and array.shape[2] > MAX_CHANNELS // 4
-    ):
+    array = np.atleast_3d(array)
+    if array.shape[0] <= 4 < array.shape[1] and array.shape[2] > MAX_CHANNELS // 4:
         raise DataError(
-            f"The image array's shape is {array.shape}, with the bands first. "
+            f"The image array's shape is {array.shape}, with the channels first. "
             "Put them last: array.transpose(1, 2, 0)."
         )
-    if array.dtype in (np.uint8, np.uint16):
+    if array.dtype.kind != "f" and pixel_type in ("uint8", "uint16") and array.dtype.itemsize > 1:
+        narrowed = array.astype(pixel_type, copy=False)
+        if array.dtype != np.uint16 and (narrowed == array).all():  # Python's ints make int64
+            array = narrowed
+    return split_nodata(array, None)
+
+
+def _from_tensor(tensor: Any, model: Model) -> np.ndarray:
+    """torchvision's conventions: channels first, and 8-bit images as floats from 0 to 1."""
+    tensor = tensor.detach().cpu()
+    array = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
+    array = array[0] if array.ndim == 4 and len(array) == 1 else array
+    if array.ndim == 3 and not (array.shape[2] == model.channels != array.shape[0]):
+        array = array.transpose(1, 2, 0)
+    if array.dtype.kind != "f" or model.pixel_type != "uint8" or array.size == 0:
         return array
-    if array.dtype.kind != "f" and pixel_type in ("uint8", "uint16"):
-        narrowed = array.astype(pixel_type)
-        if (narrowed == array).all():  # Python's ints make int64 arrays
-            return narrowed
-    return np.nan_to_num(array.astype(np.float32), copy=False, posinf=0, neginf=0)
+    if not 0 <= array.min() <= array.max() <= 1:
+        raise DataError(
+            f"The tensor holds floats from {array.min():.3g} to {array.max():.3g}. Give uint8, or "
+            "floats from 0 to 1, without normalising them: the model does that."
+        )
+    return (array * 255).round().astype(np.uint8)

@@ -4,17 +4,66 @@
 device until they are labels; arrays need no torch.
 """
 
+import mmap
+import tempfile
 from collections.abc import Iterator
+from itertools import repeat
 
 import cv2
 import numpy as np
 
+from ..results import Segmentation, label_dtype
 from ..tiles.blending import Scores, like
 from ..tiles.grid import Window
 from .model import ClassScores
 
 WHOLE_VALUES = 1 << 27  # scores up to this many (512 MB) are resized in one piece
 STRIP_VALUES = 1 << 22
+IN_MEMORY_PIXELS = 1 << 28  # a larger map is an array on a temporary file
+
+
+class LabelMap:
+    """A segmentation in the making, filled in part by part."""
+
+    def __init__(self, size: tuple[int, int], names: tuple[str, ...], confidence: bool) -> None:
+        self._size, self._names = size, names
+        self._mappings: list[mmap.mmap] = []
+        self._labels = self._zeros(label_dtype(len(names)))
+        self._confidence = self._zeros(np.uint8) if confidence else None
+
+    def fill(self, window: Window, scores: Scores, are_logits: bool) -> None:
+        self._labels[window] = arg_max(scores)
+        if self._confidence is not None:
+            self._confidence[window] = (255 * _top_probability(scores, are_logits)).round()
+
+    def clear(self, window: Window, nodata: np.ndarray | None) -> None:
+        """Ends the work on `window`, and gives its pixels without data their own label."""
+        if nodata is not None:
+            self._labels[window][nodata] = np.iinfo(self._labels.dtype).max
+            if self._confidence is not None:
+                self._confidence[window][nodata] = 0
+        for mapping in self._mappings if hasattr(mmap, "MADV_DONTNEED") else ():
+            mapping.madvise(mmap.MADV_DONTNEED)  # what was written stays in the file
+
+    def result(self) -> Segmentation:
+        return Segmentation(
+            label_map=self._labels,
+            confidence=self._confidence,
+            class_names=self._names,
+            height=self._size[0],
+            width=self._size[1],
+        )
+
+    def _zeros(self, dtype: type) -> np.ndarray:
+        height, width = self._size
+        if height * width <= IN_MEMORY_PIXELS:
+            return np.zeros(self._size, dtype)
+        with tempfile.TemporaryFile() as file:
+            # Really written, so that a full disk is an error now and not a SIGBUS later.
+            file.writelines(repeat(np.zeros(width, dtype).tobytes(), height))
+            file.flush()
+            self._mappings.append(mmap.mmap(file.fileno(), 0))
+        return np.frombuffer(self._mappings[-1], dtype).reshape(self._size)
 
 
 def resized_strips(scores: ClassScores, size: tuple[int, int]) -> Iterator[tuple[Window, Scores]]:
@@ -59,6 +108,17 @@ def arg_max(scores: Scores) -> np.ndarray:
     for label in reversed(range(len(scores))):
         np.copyto(labels, label, where=scores[label] == best)
     return labels
+
+
+def _top_probability(scores: Scores, are_logits: bool) -> np.ndarray:
+    if isinstance(scores, np.ndarray):
+        best = scores.max(axis=0)
+        total = sum(np.exp(plane - best) for plane in scores) if are_logits else scores.sum(axis=0)
+    else:
+        best = scores.amax(dim=0)
+        total = (scores - best).exp_().sum(dim=0) if are_logits else scores.sum(dim=0)
+        best, total = best.cpu().numpy(), total.cpu().numpy()
+    return (1 if are_logits else best) / np.maximum(total, 1e-12)
 
 
 def _taps(source: int, target: int, align_corners: bool) -> tuple[np.ndarray, ...]:

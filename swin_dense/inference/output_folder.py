@@ -1,114 +1,232 @@
-"""What `swin-dense predict` writes: `predictions.json`, `pictures/` and `labels/`."""
+"""What `swin-dense predict` writes: `predictions.json`, pictures, label maps and labels."""
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
-from typing import IO, Any
+import logging
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from .. import __version__
-from ..errors import OutputError
-from ..messages import option
-from ..outputs import OwnFiles, atomic_file, claim_output
-from ..results import Detections, Result, Segmentation
+from ..errors import ConfigError, OutputError
+from ..images import MAX_PIXELS
+from ..images.rasters import Raster, open_raster
+from ..messages import option, require_extra
+from ..outputs import OUTPUT_MARKER, OwnFiles, claim_output
+from ..results import Classification, Detections, Result, Segmentation
+from .input_files import JSON_NAME, InputFile, holds_predictions
+from .json_text import GrowingJson, encoded
+from .label_formats import DATASET_WRITERS, LabelWriter
+from .video import is_video, rate_and_length, video_writer
 
-JSON_NAME = "predictions.json"
-IMAGE_FOLDERS = ("pictures", "labels")
-
-_SIGNATURE = b'{"swin_dense": '
-_UNFINISHED = b'\n], "complete": false}\n'
-
-
-def holds_predictions(folder: Path) -> bool:
-    try:
-        with (folder / JSON_NAME).open("rb") as file:
-            return file.read(len(_SIGNATURE)) == _SIGNATURE
-    except OSError:
-        return False
+_log = logging.getLogger("swin_dense")
 
 
 class OutputFolder:
     """Takes the place of the folder's earlier predictions. Writes each result, and keeps none."""
 
-    def __init__(self, folder: Path, inputs: Sequence[str]) -> None:
-        """Refuses a folder where results could mix with a user's files. Writes nothing yet."""
-        self.images = 0
-        self._folder, self._own = folder, OwnFiles(folder, "predict")
-        remedy = f"Give another folder with {option('out')}."
-        if folder.exists() and not folder.is_dir():
-            raise OutputError(f"{folder} is a file. {remedy}")
-        written = {(folder / name).resolve() for name in IMAGE_FOLDERS}
-        for name in inputs:
-            if not written.isdisjoint(Path(name).resolve().parents):
-                raise OutputError(
-                    f"{name} is an input, but lies where results are written. {remedy}"
-                )
-        if not holds_predictions(folder) and self._own.is_new:
-            for path in (folder / name for name in (JSON_NAME, *IMAGE_FOLDERS)):
-                if path.is_file() or (path.is_dir() and any(path.iterdir())):
-                    raise OutputError(f"{path} is not from `swin-dense predict`. {remedy}")
+    def __init__(
+        self, folder: Path, files: Sequence[InputFile], *, pictures: bool, save_labels: str | None
+    ) -> None:
+        """Refuses a folder where results would mix with a user's files. Writes nothing yet."""
+        self._folder, self._files, self._own = folder, files, OwnFiles(folder, "predict")
+        self._pictures, self._format = pictures, save_labels
+        self._dataset: LabelWriter | None = None
+        self._videos: list[dict[str, Any]] = []
+        self._features = 0
+        self._threshold: float | None = None
+        self._require_room()
+        if save_labels == "geojson":
+            require_extra("geo", option("save_labels", save_labels), "rasterio")
+            from .maps import require_longitudes
+
+            for file in files:
+                require_longitudes(open_raster(Path(file.path)), file.path)
 
     @contextmanager
-    def writing(self, names: Sequence[str], **head: Any) -> Iterator[None]:
-        """`names` are the files to come. `head` opens the JSON file, before its list of images."""
-        claim_output(self._folder)
+    def writing(self, task: str, class_names: Sequence[str]) -> Iterator[None]:
+        if self._format and task == "classification":
+            raise ConfigError(
+                f"{option('save_labels')} is for detectors and segmentors. "
+                f"{JSON_NAME} has a classifier's labels."
+            )
+        if self._format in DATASET_WRITERS:
+            writer = DATASET_WRITERS[self._format] if task == "detection" else LabelWriter
+            self._dataset = writer(self._own, class_names)
         if holds_predictions(self._folder) and not self._own.owns(JSON_NAME):
             self._own.adopt([*_unchanged_files(self._folder), JSON_NAME])
-        self._own.require_free([JSON_NAME, *names])
+        self._own.require_free(self._planned(task))
         self._own.remove_all()
-        opening = encoded({"swin_dense": __version__, **head})[:-1] + b', "images": ['
-        with atomic_file(self._folder / JSON_NAME) as file:
-            file.write(opening + _UNFINISHED)
-        self._end = len(opening)
+        if self._dataset is None:
+            claim_output(self._folder)
+        else:  # dataset readers must look here, but not among the pictures
+            (self._folder / OUTPUT_MARKER).unlink(missing_ok=True)
+            if self._pictures:
+                (self._folder / "pictures").mkdir(parents=True, exist_ok=True)
+                (self._folder / "pictures" / OUTPUT_MARKER).touch()
+        head = dict(swin_dense=__version__, task=task, classes=class_names)
+        self._json = GrowingJson(self._folder / JSON_NAME, head, "images")
         try:
-            with (self._folder / JSON_NAME).open("r+b", buffering=0) as self._json:
-                yield
+            yield
         finally:
             with suppress(OSError):  # then the next run adopts it
                 self._own.record(JSON_NAME)
 
-    def add(
-        self, path: str, name: str, result: Result, *, picture: bool, drawn_score: float | None
-    ) -> None:
-        entry: dict[str, Any] = {"file": path}
-        if picture:
-            chosen = isinstance(result, Detections) and drawn_score is not None
-            options: dict[str, Any] = {"score_thr": drawn_score} if chosen else {}
-            entry["picture"] = f"pictures/{name}.jpg"
-            with self._own.writing(entry["picture"]) as partial:
+    def add(self, file: InputFile, results: Iterable[Result]) -> None:
+        """An image's one result, or a video's frames."""
+        if is_video(file.path):
+            self._add_video(file, results)
+            return
+        for result in results:
+            entry = {"file": file.path}
+            if self._pictures:
                 # Without chroma subsampling, which smears thin coloured lines.
-                result.draw(**options).save(partial, "JPEG", quality=90, subsampling=0)
+                entry["picture"] = self._save(
+                    result.draw(), f"pictures/{file.name}.jpg", "JPEG", quality=90, subsampling=0
+                )
+            self._json.add(entry | self._add_labels(file.name, result) | result.to_dict())
+
+    def finish(self, errors: Sequence[dict[str, str]]) -> list[str]:
+        """Gives a line on each thing that was written."""
+        if self._dataset:
+            self._dataset.finish()
+        self._json.finish({**({"videos": self._videos} if self._videos else {}), "errors": errors})
+        frames = sum(video["frames"] for video in self._videos)
+        videos = f" and {frames:,} frame(s) of {len(self._videos):,} video(s)" if frames else ""
+        lines = [f"Predicted {self._json.entries:,} image(s){videos}: {self._folder / JSON_NAME}"]
+        sure = "" if self._threshold is None else f" that score {self._threshold:.3g} or more"
+        if self._format == "geojson":
+            lines.append(f"Saved {self._features:,} polygon(s){sure}: {self._folder / 'labels'}")
+        elif self._dataset:
+            objects = f"{self._dataset.objects:,} object(s){sure}" if sure else "the label maps"
+            lines.append(f"Saved {objects} as a dataset: {self._folder}")
+            for change, count in self._dataset.changes.items():
+                _log.warning(f"{count:,} object(s) {change}.")
+        return lines
+
+    def _add_video(self, file: InputFile, frames: Iterable[Result]) -> None:
+        entry: dict[str, Any] = dict(file=file.path, frames=0, lines=f"frames/{file.name}.jsonl")
+        with ExitStack() as files:
+
+            def create(name: str) -> Any:
+                return files.enter_context(files.enter_context(self._own.writing(name)).open("wb"))
+
+            lines = create(entry["lines"])
+            if self._pictures:
+                entry["picture"] = f"pictures/{file.name}.mp4"
+                rate, _ = rate_and_length(Path(file.path))
+                show = files.enter_context(video_writer(create(entry["picture"]), rate))
+            for result in frames:
+                name = f"{file.name}{Path(file.path).suffix}-{result.frame:06d}"
+                line = dict(frame=result.frame, time=round(result.time or 0, 6))
+                lines.write(encoded(line | self._add_labels(name, result) | result.to_dict()))
+                lines.write(b"\n")
+                if self._pictures:
+                    show(result.draw(), result.time or 0)
+                entry["frames"] += 1
+        self._videos.append(entry)
+
+    def _add_labels(self, name: str, result: Result) -> dict[str, Any]:
+        """Writes what holds the result's labels, and gives the files' names."""
+        if isinstance(result, Classification):
+            return {}
+        entry = {}
+        raster = None
+        if isinstance(result.image, Path) and self._dataset is None:
+            raster = open_raster(result.image)
         if isinstance(result, Segmentation):
-            entry["label_map"] = f"labels/{name}.png"
-            with self._own.writing(entry["label_map"]) as partial:
-                result.label_image().save(partial, "PNG")
-        self._append((b",\n" if self.images else b"\n") + encoded(entry | result.to_dict()))
-        self.images += 1
+            if result.label_map.size <= MAX_PIXELS:
+                entry["label_map"] = self._save(result.label_image(), f"labels/{name}.png", "PNG")
+            if raster or result.label_map.size > MAX_PIXELS:
+                entry["label_map"] = self._add_geotiff(f"labels/{name}.tif", result, raster)
+        elif self._format:
+            self._threshold, result = result.threshold, result[result.scores >= result.threshold]
+        if self._dataset:
+            entry["image"] = self._add_image(f"{self._dataset.image_folder}/{name}", result)
+            if isinstance(result, Detections):
+                self._dataset.add(PurePosixPath(entry["image"]), result)
+        elif self._format and raster:
+            from .maps import write_geojson
 
-    def finish(self, errors: Sequence[dict[str, str]]) -> None:
-        self._append(b'\n], "errors": ' + encoded(errors), b', "complete": true}\n')
+            entry["geojson"] = f"labels/{name}.geojson"
+            with self._own.writing(entry["geojson"]) as partial, partial.open("wb") as file:
+                self._features += write_geojson(file, result, raster)
+        return entry
 
-    def _append(self, text: bytes, ending: bytes = _UNFINISHED) -> None:
-        """The JSON file is closed anew each time, so it is whole however the run ends."""
-        try:
-            _write_at(self._json, self._end, text + ending)
-        except OSError as error:
-            _write_at(self._json, self._end, _UNFINISHED)  # into room that the file already had
-            self._json.truncate()
-            raise OutputError(
-                f"Cannot write {self._folder / JSON_NAME}: {error.strerror}. It holds the first "
-                f"{self.images:,} image(s). Free some space or choose another folder."
-            ) from error
-        self._end += len(text)
+    def _add_geotiff(self, name: str, regions: Segmentation, raster: Raster | None) -> str:
+        from .maps import write_geotiff
 
+        with self._own.writing(name) as partial:
+            write_geotiff(partial, regions, raster.georeference if raster else {})
+        return name
 
-def _write_at(file: IO[bytes], offset: int, content: bytes) -> None:
-    file.seek(offset)
-    while content:  # a disk that fills up takes a part before it fails
-        content = content[file.write(content) :]
+    def _add_image(self, name: str, result: Result) -> str:
+        if isinstance(result.image, np.ndarray):  # a video's frame
+            frame = Image.fromarray(result.image.squeeze())
+            return self._save(frame, f"{name}.jpg", "JPEG", quality=95, subsampling=0)
+        assert result.image is not None
+        name += result.image.suffix
+        with self._own.writing(name) as partial:
+            shutil.copyfile(result.image, partial)
+        return name
+
+    def _save(self, image: Image.Image, name: str, kind: str, **options: Any) -> str:
+        with self._own.writing(name) as partial:
+            image.save(partial, kind, **options)
+        return name
+
+    def _planned(self, task: str) -> Iterator[str]:
+        """The files to come, as far as they are known, so that a clash is found before any work."""
+        yield from (JSON_NAME, *(self._dataset.files if self._dataset else ()))
+        for file in self._files:
+            video = is_video(file.path)
+            patterns = ["frames/{}.jsonl"] * video
+            patterns += ["pictures/{}.mp4" if video else "pictures/{}.jpg"] * self._pictures
+            patterns += ["labels/{}.png", "labels/{}.tif"] * (task == "segmentation")
+            patterns += ["labels/{}.geojson"] * (self._format == "geojson")
+            yield from (pattern.format(file.name) for pattern in patterns)
+
+    def _require_room(self) -> None:
+        folder, remedy = self._folder, f"Give another folder with {option('out')}."
+        if folder.exists() and not folder.is_dir():
+            raise OutputError(f"{folder} is a file. {remedy}")
+        # A dataset is replaced whole or not at all: its labels may have been corrected since.
+        guarded = []
+        if self._format in DATASET_WRITERS:
+            guarded = ["."]
+        elif not self._own.is_new and any(map(self._own.owns, self._below("images"))):
+            guarded = ["images", "labels", "annotations"]
+        written = {(folder / name).resolve() for name in (*guarded, "pictures", "labels")}
+        for file in self._files:
+            if not written.isdisjoint(Path(file.path).resolve().parents):
+                raise OutputError(
+                    f"{file.path} is an input, but lies where results are written. {remedy}"
+                )
+        if self._own.is_new:
+            ours = set()
+            if holds_predictions(folder):
+                ours = {JSON_NAME, *_unchanged_files(folder)} if guarded else ours
+            else:
+                guarded += [JSON_NAME, "pictures", "labels"]
+        else:
+            ours = {JSON_NAME}
+        for name in (name for top in guarded for name in self._below(top)):
+            if name not in ours and not self._own.owns(name):
+                raise OutputError(
+                    f"{folder / name} is not from `swin-dense predict`, or has been edited since. "
+                    + remedy
+                )
+
+    def _below(self, top: str) -> Iterator[str]:
+        """The file of this name, or the visible files in the folder of this name."""
+        place = self._folder / top
+        for path in place.rglob("[!.]*") if place.is_dir() else [place]:
+            if path.is_file():
+                yield path.relative_to(self._folder).as_posix()
 
 
 def _unchanged_files(folder: Path) -> Iterator[str]:
@@ -124,8 +242,3 @@ def _unchanged_files(folder: Path) -> Iterator[str]:
                 areas = zip(*np.unique(image, return_counts=True), strict=True)
                 if list(areas) == [(each["label"], each["pixels"]) for each in entry["regions"]]:
                     yield entry["label_map"]
-
-
-def encoded(value: Any) -> bytes:
-    # A file name that is not UTF-8 holds lone surrogates, which this writes as JSON's escapes.
-    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace")

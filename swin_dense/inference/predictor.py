@@ -1,24 +1,22 @@
-"""A checkpoint as a function from an image to a typed result."""
+"""A trained model as a function from images to typed results."""
 
 import logging
 import os
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from numbers import Integral, Real
-from pathlib import Path
 from typing import TYPE_CHECKING
-
-import numpy as np
 
 from ..console import user_facing
 from ..errors import ConfigError
 from ..messages import option
 from ..options import COUNT, SWITCH, Kind
-from ..results import Detections, Result, Segmentation, label_dtype
+from ..results import DRAWN_SCORE, Detections, Result
 from ..tiles.grid import Tiling
-from .inputs import ImageSource, pixels_of
-from .label_maps import arg_max, resized_strips
-from .model import ClassScores, Model
-from .tiled import OnTile, predict_tiled
+from .input_files import OnError
+from .inputs import Failure, ImageSource, Still, still_of, stills_in
+from .model import Model
+from .running import OnTile, predict_in_tiles, predict_whole
 
 if TYPE_CHECKING:
     import torch
@@ -38,11 +36,15 @@ _KINDS = {
     "tta": SWITCH,
     "tile": _PIXELS,
     "tile_overlap": _PIXELS,
+    "batch_size": COUNT,
+    "confidence": SWITCH,
+    "on_error": Kind("a function", callable),
+    "on_tile": Kind("a function", callable),
 }
 
 
 class Predictor:
-    """Runs a trained detector, segmentor or classifier on one image at a time.
+    """Runs a trained detector, segmentor or classifier on images and videos.
 
     Args:
         checkpoint: a file, or a work folder for its latest checkpoint.
@@ -80,6 +82,8 @@ class Predictor:
             self._model: Model = load_model(
                 checkpoint, config, device, tta=tta, max_dets=max_dets, score_thr=score_thr
             )
+        best = self._model.best_threshold
+        self._threshold = next(x for x in (score_thr, best, DRAWN_SCORE) if x is not None)
         if tile is not None and self.task == "classification":
             raise ConfigError(
                 f"{option('tile')} is for detectors and segmentors; {checkpoint} classifies."
@@ -99,42 +103,60 @@ class Predictor:
         return self._model.class_names
 
     def __call__(self, image: ImageSource, *, on_tile: OnTile | None = None) -> Result:
-        """Predicts on a path, a PIL image, or an array of height x width x channels in RGB order.
+        """Predicts on a path, a PIL image, an H x W x C array in RGB order or a C x H x W tensor.
 
         `on_tile(done, total)` is called after each tile.
         """
-        if self._tiling:
-            result: Result = predict_tiled(self._model, image, self._tiling, on_tile=on_tile)
-        else:
-            result = self._whole(pixels_of(image, self._model.channels, self._model.pixel_type))
-        if isinstance(result, Detections):
-            result = self._limited(result)
-        if isinstance(image, str | os.PathLike):
-            result = replace(result, image=Path(image).absolute())
+        (result,) = self._results([still_of(image)], 1, False, None, on_tile)
         return result
 
-    def _whole(self, pixels: np.ndarray) -> Result:
-        (output,) = self._model.run([self._model.prepare(pixels, native_size=False)])
-        if not isinstance(output, ClassScores):
-            return replace(output, image=pixels)
-        height, width = pixels.shape[:2]
-        labels = np.empty((height, width), label_dtype(len(self.class_names)))
-        for window, scores in resized_strips(output, (height, width)):
-            labels[window] = arg_max(scores)
-        return Segmentation(
-            label_map=labels, class_names=self.class_names, height=height, width=width, image=pixels
-        )
+    def predict(
+        self,
+        sources: ImageSource | Iterable[ImageSource],
+        *,
+        batch_size: int = 1,
+        confidence: bool = False,
+        on_error: OnError | None = None,
+        on_tile: OnTile | None = None,
+    ) -> Iterator[Result]:
+        """One result for each image and each frame, in order, as they are asked for.
 
-    def _limited(self, found: Detections) -> Detections:
-        sure = int(np.count_nonzero(found.scores >= (self._score_thr or 0)))
-        kept = slice(min(sure, self._max_dets or sure))
-        return replace(
-            found,
-            boxes=found.boxes[kept],
-            scores=found.scores[kept],
-            labels=found.labels[kept],
-            masks=None if found.masks is None else found.masks[kept],
-        )
+        Args:
+            sources: an image, a folder or a video, or any iterable of them.
+            batch_size: the most images or tiles in one pass. Only those of one size share it.
+            confidence: give each `Segmentation` the winning class's probability too.
+            on_error: called with the name and the `DataError` of an input that cannot be used,
+                which is then skipped. The default is to raise the error when its turn comes.
+            on_tile: called with the tiles done and their total, after each tile.
+        """
+        _check(batch_size=batch_size or False, confidence=confidence)
+        _check(on_error=on_error, on_tile=on_tile)
+        return self._results(stills_in(sources), int(batch_size), confidence, on_error, on_tile)
+
+    def _results(
+        self,
+        stills: Iterable[Still | Failure],
+        batch_size: int,
+        confidence: bool,
+        on_error: OnError | None,
+        on_tile: OnTile | None,
+    ) -> Iterator[Result]:
+        if self._tiling:
+            results = predict_in_tiles(
+                self._model, stills, self._tiling, batch_size, confidence, on_tile
+            )
+        else:
+            results = predict_whole(self._model, stills, batch_size, confidence)
+        for result in results:
+            if isinstance(result, Detections):
+                result = result.filter(score_thr=self._score_thr or 0)[: self._max_dets]
+                result = replace(result, threshold=self._threshold)
+            if not isinstance(result, Failure):
+                yield result
+            elif on_error is None:
+                raise result.error
+            else:
+                on_error(result.name, result.error)
 
 
 def _check(**keywords: object) -> None:

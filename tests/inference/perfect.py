@@ -64,3 +64,19 @@ def scene(height=120, width=160):
     pixels[np.hypot(xs - 110, ys - 90) < 22] = 150, 0, 0
     pixels[85:105, 20:45] = 50, 100, 0
     return pixels
+
+
+def write_video(path, frames, ticks=None, rotation=0):
+    """Without loss, at ten ticks a second."""
+    import av
+
+    with av.open(str(path), "w") as video:
+        stream = video.add_stream("libx264rgb", 10, options={"qp": "0", "preset": "ultrafast"})
+        (stream.height, stream.width), stream.pix_fmt = frames[0].shape[:2], "rgb24"
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for tick, pixels in zip(ticks or range(len(frames)), frames, strict=True):
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
+            frame.pts = tick
+            video.mux(stream.encode(frame))
+        video.mux(stream.encode())

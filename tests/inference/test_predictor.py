@@ -56,6 +56,20 @@ def test_a_detector_and_a_segmentor_in_one_process(checkpoints):
     assert len(Predictor(checkpoints["detection"], score_thr=threshold - 1e-7)(photo())) == 3
 
 
+@pytest.mark.parametrize("task", RECIPES)
+def test_a_batch_gives_the_results_of_single_images(checkpoints, task):
+    predictor = Predictor(checkpoints[task], max_dets=5 if task == "detection" else None)
+    images = [photo(50, 70, 0), photo(70, 50, 1), photo(100, 140, 2), photo(50, 70, 3)]
+    for image, batched in zip(images, predictor.predict(images, batch_size=3), strict=True):
+        single = predictor(image)
+        if task == "segmentation":
+            assert (batched.label_map == single.label_map).mean() > 0.999
+        else:
+            assert len(single.scores) and np.allclose(batched.scores, single.scores, atol=1e-5)
+        if task == "detection":
+            assert np.allclose(batched.boxes, single.boxes, atol=1e-2)
+
+
 def test_a_segmentors_tta_gives_the_labels_of_mmsegs(tmp_path):
     cfg = small_config(RECIPES["segmentation"])
     del cfg.tta_pipeline[1].transforms[0][2:]

@@ -1,4 +1,4 @@
-"""The images in a user's files and folders, each with a name of its own for what is written."""
+"""The images and videos in a user's files and folders, each with a name for what is written."""
 
 import logging
 import os
@@ -6,42 +6,59 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from itertools import chain, count
 from pathlib import Path, PurePosixPath
 
 from ..errors import DataError
 from ..images import IMAGE_SUFFIXES
-from .output_folder import IMAGE_FOLDERS, holds_predictions
+from .video import is_video
 
-logger = logging.getLogger("swin_dense")
+_log = logging.getLogger("swin_dense")
 
+JSON_NAME = "predictions.json"
+
+_SIGNATURE = b'{"swin_dense": '
+_RESULT_FOLDERS = ("pictures", "labels")
 _UNREAD_SUFFIXES = {".heic", ".heif", ".avif", ".jp2", ".jxl", ".dng", ".cr2", ".nef", ".arw"}
 
 
 @dataclass(frozen=True, slots=True)
-class ImageFile:
+class InputFile:
     path: str  # as the user wrote it
     name: str  # relative, with forward slashes and no suffix
 
 
-def find_images(inputs: Sequence[Path], on_fault: Callable[[str, str], None]) -> list[ImageFile]:
-    """Each image once, in the inputs' order. `on_fault(path, message)` hears of the unusable.
+OnError = Callable[[str, DataError], object]
 
-    Names mirror the paths below the folder that all inputs share.
+
+def holds_predictions(folder: Path) -> bool:
+    try:
+        with (folder / JSON_NAME).open("rb") as file:
+            return file.read(len(_SIGNATURE)) == _SIGNATURE
+    except OSError:
+        return False
+
+
+def find_inputs(inputs: Sequence[Path], on_error: OnError, flat: bool = False) -> list[InputFile]:
+    """Each file once, in the inputs' order. `on_error(path, error)` hears of the unusable.
+
+    Names mirror the paths below the folder that all inputs share; if `flat`, without subfolders.
     """
     found: dict[str, str] = {}
     folders = []
     for given in inputs:
         if given.is_dir():
-            paths = list(_images_below(given, on_fault))
+            paths = list(_files_below(given, on_error))
             if not paths:
-                on_fault(str(given), f"{given} holds no JPEG, PNG, TIFF, BMP or WebP image.")
+                kinds = "JPEG, PNG, TIFF, BMP or WebP image, and no video"
+                on_error(str(given), DataError(f"{given} holds no {kinds}."))
         elif given.is_file():
             paths = [str(given)]
         else:
             paths = []
             cause = "is neither a file nor a folder" if given.exists() else "does not exist"
-            on_fault(str(given), f"{given} {cause}.")
+            on_error(str(given), DataError(f"{given} {cause}."))
         if paths:
             folders.append(_absolute(given if given.is_dir() else given.parent))
         for path in paths:
@@ -52,8 +69,13 @@ def find_images(inputs: Sequence[Path], on_fault: Callable[[str, str], None]) ->
         root = os.path.commonpath(folders)
     except ValueError:
         raise DataError("The inputs are on different drives. Predict on each by itself.") from None
-    relative = [PurePosixPath(Path(path).relative_to(root).as_posix()) for path in found]
-    return list(map(ImageFile, found.values(), _distinct_names(relative)))
+    names: dict[str, str] = {}
+    for videos in (False, True):  # their results have different suffixes
+        paths = [path for path in found if is_video(path) == videos]
+        parts = (Path(path).relative_to(root).parts for path in paths)
+        relative = [PurePosixPath(("_" if flat else "/").join(each)) for each in parts]
+        names.update(zip(paths, _distinct_names(relative), strict=True))
+    return [InputFile(given, names[path]) for path, given in found.items()]
 
 
 def _absolute(path: str | Path) -> str:
@@ -63,9 +85,9 @@ def _absolute(path: str | Path) -> str:
     return str(Path(*parts[:climb]).resolve().joinpath(*parts[climb:]))
 
 
-def _images_below(top: Path, on_fault: Callable[[str, str], None]) -> Iterator[str]:
+def _files_below(top: Path, on_error: OnError) -> Iterator[str]:
     def unlisted(error: OSError) -> None:
-        on_fault(error.filename, f"{error.filename} cannot be listed: {error.strerror}.")
+        on_error(error.filename, DataError(f"{error.filename} cannot be listed: {error.strerror}."))
 
     seen: set[Path] = set()
     unread: Counter[str] = Counter()
@@ -75,15 +97,17 @@ def _images_below(top: Path, on_fault: Callable[[str, str], None]) -> Iterator[s
             folders.clear()
             continue
         seen.add(folder.resolve())
-        skipped = ("__MACOSX", *(IMAGE_FOLDERS if holds_predictions(folder) else ()))
+        skipped = ("__MACOSX", *(_RESULT_FOLDERS if holds_predictions(folder) else ()))
         folders[:] = sorted(f for f in folders if not f.startswith(".") and f not in skipped)
         for path in (folder / file for file in sorted(files) if not file.startswith(".")):
-            if path.suffix.lower() in IMAGE_SUFFIXES:
+            if path.suffix.lower() in IMAGE_SUFFIXES or (is_video(path) and find_spec("av")):
                 yield str(path)
-            elif path.suffix.lower() in _UNREAD_SUFFIXES:
+            elif path.suffix.lower() in _UNREAD_SUFFIXES or is_video(path):
                 unread[path.suffix.lower()] += 1
     for suffix, number in unread.items():
-        logger.warning("%s: %d %s file(s) left out. Save them as JPEG or PNG.", top, number, suffix)
+        video = is_video(f"a{suffix}")
+        remedy = "pip install 'swin-dense[video]'" if video else "Save them as JPEG or PNG."
+        _log.warning(f"{top}: {number} {suffix} file(s) left out. {remedy}")
 
 
 def _distinct_names(paths: list[PurePosixPath]) -> Iterator[str]:

@@ -15,7 +15,11 @@ _DATASETS = ("coco", "yolo", "labelme")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument
-    flag("checkpoint", metavar="CHECKPOINT", help="a file, or a work folder for its latest")
+    flag(
+        "checkpoint",
+        metavar="CHECKPOINT",
+        help="a file, a work folder, or a shipped config's name for its published weights",
+    )
     flag("inputs", metavar="INPUT", nargs="+", type=_path, help="an image, a video or a folder")
     flag("--out", metavar="DIR", required=True, type=_path, help="where to write the results")
     flag("--config", help="for another program's checkpoint: its config, or a shipped one's name")
@@ -23,11 +27,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--score-thr",
         metavar="T",
         type=float,
-        help="the lowest score kept and drawn (default: the model's own is kept, and 0.3 drawn)",
+        help="the lowest score kept, drawn and saved as a label (default: the model's own is kept; "
+        "the checkpoint's best-F1 threshold, or 0.3, is drawn and saved)",
     )
     flag("--max-dets", metavar="N", type=int, help="detections per image (default: the model's)")
     flag("--tta", action="store_true", help="merge predictions over several scales and flips")
-    flag("--tile", metavar="S", type=int, help="keep the resolution, in tiles of S pixels")
+    flag(
+        "--tile",
+        metavar="S",
+        type=int,
+        help="keep the resolution, in tiles of S pixels (default: as in training; 0 for none)",
+    )
     flag("--tile-overlap", metavar="P", type=int, help="in pixels (default: a quarter of a tile)")
     flag(
         "--batch-size", metavar="N", type=int, default=1, help="images or tiles of one size a pass"

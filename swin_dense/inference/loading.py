@@ -22,7 +22,7 @@ from ..errors import CheckpointError, ConfigError, UserError
 from ..messages import option
 from ..results import Detections
 from ..tasks import task_for
-from ..weights import Checkpoint, load_model_weights, read_checkpoint
+from ..weights import Checkpoint, load_model_weights, published_config, read_checkpoint
 from .checkpoint_model import CheckpointModel
 
 
@@ -71,6 +71,7 @@ def load_model(
 ) -> CheckpointModel:
     """Builds from `config`, which is trusted, or else from the checkpoint's own, which is not."""
     device = _device(device)
+    config = config or published_config(checkpoint)
     opened = read_checkpoint(checkpoint)
     source = _ConfigSource(Path(config or opened.path), stored=config is None)
     with source.naming_faults():
@@ -86,10 +87,18 @@ def load_model(
     # A segmentor knows its outputs, whatever its heads are. One channel stands for two classes.
     count = max(2, model.out_channels) if hasattr(model, "decode_head") else class_count(cfg)
     class_names = class_names_for(cfg, opened, count)
+    tile = cfg.get("tile") or (opened.config or {}).get("tile")
     with source.building(cfg):
         if tta:
             model = MODELS.build({**cfg.tta_model, "module": model})
-        loaded = CheckpointModel(model, cfg, class_names, path=opened.path)
+        loaded = CheckpointModel(
+            model,
+            cfg,
+            class_names,
+            path=opened.path,
+            tile=tile if isinstance(tile, int) else None,
+            best_threshold=opened.validation.get("score_thr"),
+        )
     model.to(device).eval()
     return loaded
 

@@ -47,13 +47,15 @@ class Predictor:
     """Runs a trained detector, segmentor or classifier on images and videos.
 
     Args:
-        checkpoint: a file, or a work folder for its latest checkpoint.
+        checkpoint: a file, a work folder for its latest checkpoint, or a shipped config's name
+            for its published weights.
         config: a path or a shipped config's name, for a checkpoint that swin-dense did not write.
         device: where to run. The default is a GPU if there is one.
         score_thr: the lowest score of a detection. The default is the model's own, as in testing.
         max_dets: the most detections per image. The default is the model's own, per tile.
         tta: merge the predictions on the config's scaled and mirrored views.
         tile: predict at the image's own resolution, in overlapping tiles of this many pixels.
+            The default is the size that the model was trained on, if any; 0 is none.
         tile_overlap: the least overlap in pixels. The default is a quarter of the tile.
     """
 
@@ -71,9 +73,7 @@ class Predictor:
     ) -> None:
         _check(checkpoint=checkpoint or False, config=config, score_thr=score_thr, tta=tta)
         _check(max_dets=max_dets, tile=tile, tile_overlap=tile_overlap)
-        if tile is None and tile_overlap is not None:
-            raise ConfigError(f"{option('tile_overlap')} needs {option('tile')}.")
-        self._tiling = None if tile is None else Tiling.of(tile, tile_overlap)
+        self._tiling = Tiling.of(int(tile), tile_overlap) if tile else None
         self._score_thr, self._max_dets = score_thr, max_dets
 
         with user_facing():
@@ -84,7 +84,11 @@ class Predictor:
             )
         best = self._model.best_threshold
         self._threshold = next(x for x in (score_thr, best, DRAWN_SCORE) if x is not None)
-        if tile is not None and self.task == "classification":
+        if tile is None and self._model.tile:
+            self._tiling = Tiling.of(self._model.tile, tile_overlap)
+        if self._tiling is None and tile_overlap is not None:
+            raise ConfigError(f"{option('tile_overlap')} needs {option('tile')}.")
+        if self._tiling and self.task == "classification":
             raise ConfigError(
                 f"{option('tile')} is for detectors and segmentors; {checkpoint} classifies."
             )

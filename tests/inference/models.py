@@ -30,10 +30,15 @@ def build(cfg):
         return MODELS.build(copy.deepcopy(cfg.model)).eval()
 
 
-def save(cfg, path, model=None):
+def save(cfg, path, model=None, **more):
     weights = (model or build(cfg)).state_dict()
     write_checkpoint(
-        path, state_dict=weights, classes=CLASSES, task=task_for(cfg).name, config=cfg.to_dict()
+        path,
+        state_dict=weights,
+        classes=CLASSES,
+        task=task_for(cfg).name,
+        config=cfg.to_dict(),
+        **more,
     )
     return path
 

@@ -1,5 +1,6 @@
 import pickle
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,11 +10,14 @@ from mmseg.models import SegTTAModel
 from PIL import Image
 
 from swin_dense import Predictor
+from swin_dense.config.files import load_config
 from swin_dense.errors import CheckpointError, ConfigError, DataError
 from swin_dense.inference.checkpoint_model import CheckpointModel
 from swin_dense.tasks import TASKS
+from swin_dense.weights import PUBLISHED
 from tests.inference.models import CLASSES, build, photo, save, small_config
 from tests.support.tiny import RECIPES
+from tests.weights.conftest import site  # noqa: F401
 
 
 @pytest.mark.parametrize("task", RECIPES)
@@ -172,3 +176,32 @@ def test_another_programs_checkpoint_takes_a_config(tiny_config, tmp_path):
         Predictor(tmp_path / "theirs.pth")
     predictor = Predictor(tmp_path / "theirs.pth", config=tiny_config(RECIPES["segmentation"]))
     assert predictor.class_names == CLASSES
+
+
+def test_a_configs_name_fetches_its_published_weights(site, tiny_config, monkeypatch):  # noqa: F811
+    (folder, address), name = site, RECIPES["classification"]
+    cfg = load_config(tiny_config(name))
+    torch.save(dict(state_dict=build(cfg).state_dict()), folder / "theirs.pth")
+    served = replace(PUBLISHED[name], source=f"{address}/theirs.pth", sha256="")
+    monkeypatch.setitem(PUBLISHED, name, served)
+    shipped = {name: tiny_config(name)}
+    monkeypatch.setattr("swin_dense.weights.published.shipped_configs", lambda: shipped)
+    monkeypatch.chdir(folder)
+    expected = Predictor("theirs.pth", config=shipped[name])(photo())
+    assert np.array_equal(Predictor(name)(photo()).scores, expected.scores)
+    save(small_config(name), folder / name)  # what is on the disk wins
+    assert Predictor(name).class_names == CLASSES
+
+
+def test_a_checkpoint_remembers_its_tile_size_and_best_threshold(checkpoints, tmp_path):
+    cfg = small_config(RECIPES["detection"])
+    cfg.tile = 48
+    scores = Predictor(checkpoints["detection"], tile=48)(photo()).scores
+    best = float(scores[2])
+    path = save(cfg, tmp_path / "model.pth", validation=dict(score_thr=best))
+    found = Predictor(path)(photo())
+    assert np.array_equal(found.scores, scores)
+    assert found.draw() == found[:3].draw(score_thr=0) != found.draw(score_thr=0.3)
+    whole = Predictor(checkpoints["detection"])(photo())
+    assert np.array_equal(Predictor(path, tile=0)(photo()).scores, whole.scores)
+    assert whole.threshold == 0.3 and not np.array_equal(whole.scores, scores)

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(
         "checkpoint",
         metavar="CHECKPOINT",
-        help="a file, a work folder, or a shipped config's name for its published weights",
+        help="a file, a work folder, an exported .onnx file, or a config with published weights",
     )
     flag("inputs", metavar="INPUT", nargs="+", type=_path, help="an image, a video or a folder")
     flag("--out", metavar="DIR", required=True, type=_path, help="where to write the results")

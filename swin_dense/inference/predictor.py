@@ -5,11 +5,12 @@ import os
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from numbers import Integral, Real
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ..console import user_facing
 from ..errors import ConfigError
-from ..messages import option
+from ..messages import option, require_extra
 from ..options import COUNT, SWITCH, Kind
 from ..results import DRAWN_SCORE, Detections, Result
 from ..tiles.grid import Tiling
@@ -47,8 +48,8 @@ class Predictor:
     """Runs a trained detector, segmentor or classifier on images and videos.
 
     Args:
-        checkpoint: a file, a work folder for its latest checkpoint, or a shipped config's name
-            for its published weights.
+        checkpoint: a file, a work folder for its latest checkpoint, a shipped config's name for
+            its published weights, or an exported .onnx file, which runs without torch.
         config: a path or a shipped config's name, for a checkpoint that swin-dense did not write.
         device: where to run. The default is a GPU if there is one.
         score_thr: the lowest score of a detection. The default is the model's own, as in testing.
@@ -77,10 +78,8 @@ class Predictor:
         self._score_thr, self._max_dets = score_thr, max_dets
 
         with user_facing():
-            from .loading import load_model
-
-            self._model: Model = load_model(
-                checkpoint, config, device, tta=tta, max_dets=max_dets, score_thr=score_thr
+            self._model = _load(
+                checkpoint, config, device, tta, max_dets=max_dets, score_thr=score_thr
             )
         best = self._model.best_threshold
         self._threshold = next(x for x in (score_thr, best, DRAWN_SCORE) if x is not None)
@@ -161,6 +160,21 @@ class Predictor:
                 raise result.error
             else:
                 on_error(result.name, result.error)
+
+
+def _load(checkpoint: Any, config: Any, device: Any, tta: bool, **limits: Any) -> Model:
+    if Path(checkpoint).suffix.lower() != ".onnx":
+        from .loading import load_model
+
+        return load_model(checkpoint, config, device, tta=tta, **limits)
+    if config or tta:
+        name = option("config" if config else "tta")
+        raise ConfigError(f"{name} needs a checkpoint, and {checkpoint} is an exported file.")
+    require_extra("export", f"Running {checkpoint}", "onnx", "onnxruntime")
+    from .exported import ExportedModel
+
+    device = None if device is None else str(device)
+    return ExportedModel(Path(checkpoint).expanduser(), device=device, **limits)
 
 
 def _check(**keywords: object) -> None:

@@ -26,6 +26,7 @@ _COMMANDS = {
     "export": "write an ONNX file for any batch size, height and width",
     "convert": "rewrite weights for another library",
     "info": "list the shipped configs, size one up, or examine the installation",
+    "benchmark": "prove and time the fast paths on this machine, and record the best",
     "stuff-maps": "draw the semantic maps that HTC trains on from COCO's JSON files",
 }
 _BY_SIGNAL = 128

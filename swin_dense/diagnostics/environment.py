@@ -114,7 +114,7 @@ def _describe_device() -> None:
     else:
         build = "no GPU found" if torch.version.cuda else "this torch is built without CUDA"
         _row("device", f"CPU, {torch.get_num_threads()} threads ({build})")
-    _row("backend", 'auto: PyTorch attention (backend="triton" is opt-in)')
+    _row("backend", "auto: torch, or triton where `swin-dense benchmark` has found it faster")
 
 
 def _describe_ops() -> list[str]:

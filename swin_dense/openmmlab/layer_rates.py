@@ -19,8 +19,7 @@ class LayerRateConstructor(DefaultOptimWrapperConstructor):
     """
 
     def add_params(self, params: list[dict], module: Any, prefix: str = "", **kwargs: Any) -> None:
-        if any(parameter.requires_grad for parameter in module.parameters()):  # else: warnings
-            super().add_params(params, module, prefix, **kwargs)
+        super().add_params(params, module, prefix, **kwargs)
         if prefix:
             return
         factor = self.paramwise_cfg.get("backbone_lr_mult", 1.0)

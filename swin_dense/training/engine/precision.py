@@ -20,7 +20,7 @@ class Precision:
             amp = "bf16" if self._device == "cpu" else "fp16"
         if amp and amp not in _DTYPES:
             raise ConfigError(f"amp={amp!r} is none of auto, fp16 and bf16.")
-        self._dtype = _DTYPES[amp] if amp else None
+        self.dtype = _DTYPES[amp] if amp else torch.float32
         self.scaler: Any
         if hasattr(torch.amp, "GradScaler"):
             self.scaler = torch.amp.GradScaler(self._device, enabled=amp == "fp16")
@@ -30,7 +30,8 @@ class Precision:
             self.scaler = torch.cuda.amp.GradScaler(enabled=amp == "fp16")
 
     def autocast(self) -> torch.autocast:
-        return torch.autocast(self._device, self._dtype, enabled=self._dtype is not None)
+        half = self.dtype != torch.float32
+        return torch.autocast(self._device, self.dtype if half else None, enabled=half)
 
     def expects_overflows(self) -> bool:
         """The scaler finds its scale by overflowing. Below 1, the scale is not the cause."""

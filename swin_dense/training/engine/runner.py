@@ -26,6 +26,7 @@ from ...messages import option
 from ...openmmlab.findings import findings_of
 from ...weights import load_model_weights, read_checkpoint, write_checkpoint
 from .averaging import AveragingHook, drop_average
+from .backend import agree_on_backend
 from .batches import StepBatches
 from .early_stopping import ResumableEarlyStoppingHook
 from .loggers import open_loggers
@@ -96,6 +97,7 @@ class DenseRunner(Runner):
         with self._closing():
             super().__init__(model, *args, **kwargs)
         self.precision = Precision(self.cfg.get("amp"))
+        agree_on_backend(self.model, self.precision.dtype)
         self.register_custom_hooks([_ShareStatistics(), _DuringValidation()])
         if not self.trains:
             self.hooks[:] = [hook for hook in self.hooks if not isinstance(hook, _FOR_TRAINING)]
@@ -173,6 +175,16 @@ class DenseRunner(Runner):
         if isinstance(hook, dict) and type_name(hook) in _HOOKS:
             hook = {**hook, "type": _HOOKS[type_name(hook)]}
         super().register_hook(hook, priority)
+
+    def build_optim_wrapper(self, optim_wrapper: Any) -> Any:
+        def is_news(record: logging.LogRecord) -> bool:  # mmengine warns of each frozen tensor
+            return "is skipped since its requires_grad" not in record.getMessage()
+
+        self.logger.addFilter(is_news)
+        try:
+            return super().build_optim_wrapper(optim_wrapper)
+        finally:
+            self.logger.removeFilter(is_news)
 
     def scale_lr(self, optim_wrapper: Any, auto_scale_lr: dict | None = None) -> None:
         if auto_scale_lr and auto_scale_lr.get("enable"):

@@ -93,7 +93,8 @@ def test_every_parameter_is_accounted_for(cli, tiny_config, shapes, tmp_path, na
         "model.neck.in_channels=[32,64,128]",
     )
     flags = ["--epochs", 1, "--batch-size", 1, "--image-size", 64, "--work-dir", tmp_path / "run"]
-    run_processes(cli, 2, "train", tiny_config(name), "--data", data, *flags, *settings)
+    first, _ = run_processes(cli, 2, "train", tiny_config(name), "--data", data, *flags, *settings)
+    assert "requires_grad" not in first.output  # mmengine's warning for each frozen tensor
     assert saved(tmp_path / "run/epoch_1.pth")["meta"]["iter"] == 4
 
 

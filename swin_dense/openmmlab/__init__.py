@@ -19,7 +19,7 @@ for _package, _needs in dict(cls="mmcv", det="mmdet", seg="mmseg").items():
     if find_spec(_needs):
         compat.import_modules_of(f"{__name__}.{_package}")
 
-from . import datasets, layer_rates, loading  # noqa: E402, F401  (registered on import)
+from . import datasets, layer_rates, loading, tiled_dataset  # noqa: E402, F401  (registered on import)
 
 # The one import against the order of packages: stored configs name hooks that the engine registers.
 import_module("swin_dense.training.engine.val_loss")

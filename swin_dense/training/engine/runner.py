@@ -25,6 +25,7 @@ from ...errors import ConfigError, DataError, Stopped
 from ...messages import option
 from ...openmmlab.findings import findings_of
 from ...weights import load_model_weights, read_checkpoint, write_checkpoint
+from ..tiled_evaluation import TiledTestLoop, TiledValLoop
 from .averaging import AveragingHook, drop_average
 from .backend import agree_on_backend
 from .batches import StepBatches
@@ -149,6 +150,14 @@ class DenseRunner(Runner):
             backends = visualizer.get("vis_backends") or [dict(type="LocalVisBackend")]
             visualizer["vis_backends"] = [*backends, *self._loggers]
         return super().build_visualizer(visualizer)
+
+    def build_val_loop(self, loop: Any) -> Any:
+        tiled = self.cfg.get("tile")
+        return super().build_val_loop({**loop, "type": TiledValLoop} if tiled else loop)
+
+    def build_test_loop(self, loop: Any) -> Any:
+        tiled = self.cfg.get("tile")
+        return super().build_test_loop({**loop, "type": TiledTestLoop} if tiled else loop)
 
     def build_evaluator(self, evaluator: Any) -> Any:
         built = super().build_evaluator(evaluator)

@@ -9,6 +9,7 @@ from mmengine.dist import broadcast_object_list, collect_results
 from mmengine.hooks import Hook
 from mmengine.registry import HOOKS
 
+from ...config.tiling import load_tiles
 from ...config.walk import innermost_dataset, type_name
 from .seeding import VALIDATION, reseed
 
@@ -46,4 +47,6 @@ def _loader_settings(cfg: Any) -> dict:
         *(step for step in dataset["pipeline"] if not type_name(step).startswith("Load")),
     ]
     loader.update(batch_size=1, persistent_workers=False)
+    if cfg.get("tile"):
+        load_tiles(loader, cfg)
     return loader

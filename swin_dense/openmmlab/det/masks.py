@@ -1,11 +1,9 @@
 """Instance masks as COCO run lengths, so that no instances x height x width array is needed."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from ...images.rle import Patch, Rle, encode
@@ -28,12 +26,11 @@ class RleMasks:
     ) -> "RleMasks":
         """Stretch each of the (N, h, w) maps over its xyxy box, in an image of this size."""
         height, width = int(size[0]), int(size[1])
-        maps = probabilities.detach().float().cpu()
-        with torch.autocast("cpu", enabled=False):
-            rles = [
-                _paste(one, box, height, width, threshold).to_rle(height, width)
-                for one, box in zip(maps, boxes.tolist(), strict=True)
-            ]
+        maps = probabilities.detach().float().cpu().numpy()
+        rles = [
+            Patch.pasted(one, box, height, width, threshold).to_rle(height, width)
+            for one, box in zip(maps, boxes.tolist(), strict=True)
+        ]
         return cls(rles, size)
 
     @classmethod
@@ -89,26 +86,3 @@ def as_rles(masks: Any) -> list[Rle]:
         {**rle, "counts": rle["counts"].decode()} if isinstance(rle["counts"], bytes) else rle
         for rle in masks
     ]
-
-
-def _paste(
-    probabilities: Tensor, box: list[float], height: int, width: int, threshold: float
-) -> Patch:
-    if not all(map(math.isfinite, box)):
-        return Patch(0, 0, np.zeros((0, 0), bool))
-    left, across = _stretch(box[0], box[2], probabilities.shape[1], width)
-    top, down = _stretch(box[1], box[3], probabilities.shape[0], height)
-    columns = across @ probabilities.T @ down.T  # runs are counted down the columns
-    return Patch(left, top, (columns.numpy() >= threshold).T)
-
-
-def _stretch(start: float, stop: float, cells: int, limit: int) -> tuple[int, Tensor]:
-    """Bilinear weights, (pixels, cells), along one side of a box, and the first pixel's place.
-
-    As in mmdet, the pixels reach one past the box, and a side of no length reads the middle.
-    """
-    first = min(max(math.floor(start) - 1, 0), limit)
-    centres = np.arange(first, min(math.ceil(stop) + 1, limit)) + 0.5
-    along = (centres - start) / (stop - start) if stop != start else np.full_like(centres, 0.5)
-    distances = np.abs((along * cells - 0.5)[:, None] - np.arange(cells))
-    return first, torch.from_numpy(np.maximum(1 - distances, 0).astype(np.float32))

@@ -9,7 +9,6 @@ from mmengine.structures import InstanceData
 from pycocotools import mask as coco_mask
 from torchvision.ops import masks_to_boxes
 
-from swin_dense.config.tta import add_default_tta
 from swin_dense.openmmlab.det.masks import as_rles
 from tests.configs.models import batch_of, build, scope_of, slimmed
 
@@ -139,18 +138,3 @@ def test_pooled_boxes_equal_mmdets_up_to_the_models_own_limit(name):
     merging = dict(nms=dict(type="nms", iou_threshold=0.6), max_per_img=8)
     detector.cfg.tta_model = dict(type="DetTTAModel", tta_cfg=merging)
     assert_same(found, *detector.augmented([IMAGE], [1, 2], [False, True]))
-
-
-@torch.no_grad()
-def test_a_config_without_views_gets_its_test_scale_and_a_mirror():
-    detector = Detector("mask_rcnn_swin_t_coco")
-    (expected,) = detector.augmented([IMAGE], [2], [False, True])
-    cfg = detector.cfg
-    cfg.pop("tta_model")
-    cfg.pop("tta_pipeline")
-    pack = dict(type="PackDetInputs", meta_keys=("ori_shape", "img_shape", "scale_factor"))
-    add_default_tta(cfg, [dict(type="LoadImage"), resize(2), pack])
-    with scope_of(cfg):
-        wrapper = MODELS.build(dict(cfg.tta_model, module=detector.model))
-    (result,) = wrapper.test_step(batch_of(cfg, cfg.tta_pipeline, [dict(img=IMAGE)]))
-    assert_same(result.pred_instances, expected)

@@ -5,14 +5,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from mmengine.config import Config
 from mmengine.logging import MMLogger
+from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
+from mmengine.structures import BaseDataElement, InstanceData, PixelData
 from torch import nn
 
-from swin_dense.config.files import load_config
+from swin_dense.backbone.options import SIZES
 from swin_dense.config.walk import nodes
+from swin_dense.tasks import task_for
 
 CANDIDATES = 1000  # boxes over the score threshold, before the last NMS
+OBJECTS = 7  # in an image of COCO
+_SHAPE = ("embed_dims", "depths", "num_heads", "window_size", "out_indices", "drop_path_rate")
 
 
 @dataclass(frozen=True)
@@ -25,20 +31,30 @@ class ModelPair:
         with torch.no_grad():
             return model.test_step(copy.deepcopy(self.batch))[0]
 
-    def train_step(self, model: Any) -> None:
-        """Losses and gradients, with no optimizer."""
+    def train_step(self, model: Any) -> torch.Tensor:
+        """The loss and its gradients, with no optimizer."""
         model.zero_grad()
         data = model.data_preprocessor(copy.deepcopy(self.batch), True)
-        model.parse_losses(model(**data, mode="loss"))[0].backward()
+        loss = model.parse_losses(model(**data, mode="loss"))[0]
+        loss.backward()
+        return loss
 
 
-def upstream_form(model: dict[str, Any]) -> dict[str, Any]:
-    """The same Swin-T model from upstream's classes alone."""
-    model = copy.deepcopy(model)
-    model["backbone"] = dict(
-        type="SwinTransformer", drop_path_rate=model["backbone"]["drop_path_rate"]
+def upstream_backbone(ours: dict[str, Any], scope: str) -> dict[str, Any]:
+    """mmseg's or mmdet's Swin of the same shape."""
+    settings = {**vars(SIZES[ours.get("arch", "tiny")]), **ours}
+    project = "mmseg" if scope == "mmseg" else "mmdet"
+    return dict(
+        {key: settings[key] for key in (*_SHAPE, "with_cp") if key in settings},
+        type=f"{project}.SwinTransformer",
     )
+
+
+def upstream_heads(model: dict[str, Any]) -> dict[str, Any]:
+    """The same model, from upstream's classes wherever it has them, but for the backbone."""
+    model = copy.deepcopy(model)
     for settings in nodes(model):
+        settings.pop("split_thr", None)
         if (settings.get("conv_cfg") or {}).get("type") == "FastConv2d":
             del settings["conv_cfg"]
         if settings.get("type") == "FastRoIExtractor":
@@ -48,18 +64,27 @@ def upstream_form(model: dict[str, Any]) -> dict[str, Any]:
     return model
 
 
-def _build(config: str, scope: str, device: torch.device) -> list[nn.Module]:
-    from mmengine.model import revert_sync_batchnorm
-
-    settings = load_config(config).model
-    del settings.backbone["init_cfg"]
+def pair_of(
+    cfg: Config, size: tuple[int, int], device: torch.device, images: int, own_backbone: bool = True
+) -> ModelPair:
+    """Without `own_backbone`, upstream's heads stand on our backbone."""
+    settings = copy.deepcopy(cfg.model)
+    settings.backbone.pop("init_cfg", None)
+    theirs = upstream_heads(settings)
+    if own_backbone:
+        theirs["backbone"] = upstream_backbone(settings.backbone, cfg.default_scope)
     torch.manual_seed(0)
-    with DefaultScope.overwrite_default_scope(scope):
-        ours, upstream = MODELS.build(settings), MODELS.build(upstream_form(settings))
+    with DefaultScope.overwrite_default_scope(cfg.default_scope):
+        ours, upstream = MODELS.build(settings), MODELS.build(theirs)
     MMLogger.get_current_instance().setLevel("WARNING")
     upstream.init_weights()
     ours.load_state_dict(upstream.state_dict())
-    return [revert_sync_batchnorm(model).to(device).eval() for model in (ours, upstream)]
+    models = [revert_sync_batchnorm(model).to(device).eval() for model in (ours, upstream)]
+    samples = [_sample(cfg, *size) for _ in range(images)]
+    pair = ModelPair(*models, dict(inputs=[_photo(*size) for _ in samples], data_samples=samples))
+    if "score_thr" in (getattr(getattr(ours, "roi_head", None), "test_cfg", None) or {}):
+        _admit_candidates(pair)
+    return pair
 
 
 def _photo(height: int, width: int) -> torch.Tensor:
@@ -68,46 +93,42 @@ def _photo(height: int, width: int) -> torch.Tensor:
     return (nn.functional.interpolate(coarse, (height, width), mode="bilinear")[0] * 255).byte()
 
 
-def mask_rcnn(height: int, width: int, device: torch.device, images: int = 1) -> ModelPair:
+def _sample(cfg: Config, height: int, width: int) -> BaseDataElement:
     from mmdet.structures import DetDataSample
     from mmdet.structures.mask import BitmapMasks
-    from mmengine.structures import InstanceData
+    from mmseg.structures import SegDataSample
 
-    ours, upstream = _build("mask_rcnn_swin_t_coco", "mmdet", device)
-    corners = torch.rand(7, 2) * 0.6  # COCO has seven objects in an image
-    boxes = torch.cat([corners, corners + 0.05 + torch.rand(7, 2) * 0.3], dim=1)
+    shapes = dict(img_shape=(height, width), ori_shape=(height, width), scale_factor=(1.0, 1.0))
+    labels = torch.randint(OBJECTS, (1, height, width))
+    corners = torch.rand(OBJECTS, 2) * 0.6
+    boxes = torch.cat([corners, corners + 0.05 + torch.rand(OBJECTS, 2) * 0.3], dim=1)
     objects = InstanceData(
         bboxes=boxes * torch.tensor([width, height] * 2),
-        labels=torch.arange(7),
-        masks=BitmapMasks((torch.rand(7, height, width) > 0.5).byte().numpy(), height, width),
+        labels=torch.arange(OBJECTS),
+        masks=BitmapMasks((torch.rand(OBJECTS, height, width) > 0.5).byte().numpy(), height, width),
     )
-    shapes = dict(img_shape=(height, width), ori_shape=(height, width), scale_factor=(1.0, 1.0))
-    samples = [DetDataSample(metainfo=shapes, gt_instances=objects) for _ in range(images)]
-    photos = [_photo(height, width) for _ in range(images)]
-    pair = ModelPair(ours, upstream, dict(inputs=photos, data_samples=samples))
-    _admit_candidates(pair)
-    return pair
+    stuff = {}
+    if "semantic_head" in cfg.model.get("roi_head", {}):
+        stuff["gt_sem_seg"] = PixelData(sem_seg=labels)
+    return {
+        "detection": DetDataSample(metainfo=shapes, gt_instances=objects, **stuff),
+        "segmentation": SegDataSample(metainfo=shapes, gt_sem_seg=PixelData(data=labels)),
+        "classification": BaseDataElement(metainfo=shapes, gt_label=labels[0, 0, :1]),
+    }[task_for(cfg).name]
 
 
 def _admit_candidates(pair: ModelPair) -> None:
     """An untrained model detects nothing. Lower its threshold until NMS has its usual work."""
-    head = pair.ours.roi_head.bbox_head
+    heads = pair.ours.roi_head.bbox_head
     logits = []
-    with head.fc_cls.register_forward_hook(lambda module, inputs, output: logits.append(output)):
-        pair.predict(pair.ours)
-    scores = logits[0].softmax(dim=1)[:, :-1].flatten()
-    threshold = scores.topk(CANDIDATES).values[-1].item()
+    hooks = [
+        head.fc_cls.register_forward_hook(lambda module, inputs, output: logits.append(output))
+        for head in (heads if isinstance(heads, nn.ModuleList) else [heads])
+    ]
+    pair.predict(pair.ours)
+    for hook in hooks:
+        hook.remove()
+    scores = torch.stack(logits).mean(dim=0).softmax(dim=1)[:, :-1].flatten()
+    threshold = scores.topk(CANDIDATES * len(pair.batch["inputs"])).values[-1].item()
     for model in (pair.ours, pair.upstream):
         model.roi_head.test_cfg.score_thr = threshold
-
-
-def upernet(height: int, width: int, device: torch.device, images: int = 1) -> ModelPair:
-    from mmengine.structures import PixelData
-    from mmseg.structures import SegDataSample
-
-    ours, upstream = _build("upernet_swin_t_ade20k", "mmseg", device)
-    labels = PixelData(data=torch.randint(150, (1, height, width)))
-    shapes = dict(img_shape=(height, width), ori_shape=(height, width))
-    samples = [SegDataSample(metainfo=shapes, gt_sem_seg=labels) for _ in range(images)]
-    photos = [_photo(height, width) for _ in range(images)]
-    return ModelPair(ours, upstream, dict(inputs=photos, data_samples=samples))

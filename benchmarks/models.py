@@ -9,10 +9,11 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks import measure, model_pairs
+from swin_dense.config.files import load_config
 
 CASES = {
-    "Mask R-CNN": (model_pairs.mask_rcnn, (800, 1216), (320, 480)),
-    "UPerNet": (model_pairs.upernet, (512, 683), (256, 256)),
+    "Mask R-CNN": ("mask_rcnn_swin_t_coco", (800, 1216), (320, 480)),
+    "UPerNet": ("upernet_swin_t_ade20k", (512, 683), (256, 256)),
 }
 
 
@@ -26,9 +27,11 @@ def main() -> None:
     speed = measure.matmul_speed(args.device)
     rows = []
     for name in [args.only] if args.only else CASES:
-        build, test_size, train_size = CASES[name]
+        config, test_size, train_size = CASES[name]
         height, width = train_size if args.train else test_size
-        pair = build(height, width, args.device, 2 if args.train else 1)
+        pair = model_pairs.pair_of(
+            load_config(config), (height, width), args.device, 1 + args.train
+        )
         run = pair.train_step if args.train else pair.predict
         work = {
             label: partial(run, model.train(args.train))
@@ -36,7 +39,7 @@ def main() -> None:
         }
         with FlopCounterMode(display=False) as counter:
             result = work["upstream"]()
-        if result is not None and "pred_instances" in result:
+        if not args.train and "pred_instances" in result:
             name += f", {len(result.pred_instances)} detections"
         ours, upstream = measure.time_in_turn(work, args.device, args.rounds).values()
         ratio, floor = upstream.median / ours.median, counter.get_total_flops() / speed

@@ -2,6 +2,7 @@
 _base_ = ["imports.py", "runtime.py", "mmseg::_base_/datasets/ade20k.py"]
 
 default_scope = "mmseg"
+env_cfg = dict(cudnn_benchmark=True)  # every crop has one size
 
 train_pipeline = [
     dict(type="LoadImage"),
@@ -64,7 +65,7 @@ val_cfg = dict(type="ValLoop")
 test_cfg = dict(type="TestLoop")
 
 default_hooks = dict(
-    checkpoint=dict(by_epoch=False, interval=16000),
+    checkpoint=dict(by_epoch=False, interval=16000, save_best="mIoU"),
     logger=dict(log_metric_by_epoch=False),
 )
 log_processor = dict(by_epoch=False)

@@ -2,6 +2,7 @@
 _base_ = ["imports.py", "runtime.py"]
 
 default_scope = "mmengine"
+env_cfg = dict(cudnn_benchmark=True)  # every batch has one size
 
 train_pipeline = [
     dict(type="LoadImage"),
@@ -19,6 +20,7 @@ train_dataloader = dict(
     batch_size=128,
     num_workers=8,
     persistent_workers=True,
+    collate_fn=dict(type="default_collate"),  # the workers stack the images
     sampler=dict(type="DefaultSampler", shuffle=True),
     dataset=dict(
         type="ClassFolderDataset",

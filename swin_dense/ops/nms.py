@@ -44,6 +44,21 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Ten
     return _best_first(torch.cat(kept), scores)
 
 
+def _best_of_each_group(scores: np.ndarray, group_of: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each run of one group has its first highest score, and how long the run is."""
+    edges = np.flatnonzero(np.concatenate([[True], group_of[1:] != group_of[:-1], [True]]))
+    starts, sizes = edges[:-1], edges[1:] - edges[:-1]
+    highest = np.flatnonzero(scores == np.maximum.reduceat(scores, starts).repeat(sizes))
+    return highest[highest.searchsorted(starts)], sizes
+
+
+def _iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Column by column, of tables whose first rows are x1, y1, x2, y2 and the area."""
+    width, height = np.maximum(np.minimum(a[2:4], b[2:4]) - np.maximum(a[:2], b[:2]), 0)
+    shared = width * height
+    return shared / np.maximum(a[4] + b[4] - shared, np.float32(1e-30))
+
+
 def softnms(
     boxes: Tensor,
     scores: Tensor,
@@ -56,27 +71,29 @@ def softnms(
 ) -> Tensor:
     """Soft-NMS (Bodla et al., 2017). Fills `dets` with boxes and decayed scores, best first."""
     corners = _with_offset(boxes, offset).float()
-    x1, y1, x2, y2 = corners.numpy().T.copy()
-    areas = (x2 - x1) * (y2 - y1)
     decayed = scores.detach().float().numpy().copy()
-    kept = [decayed.argmax()] if len(decayed) else []  # mmcv keeps the best, whatever its score
-    for group in _groups(corners):
-        waiting = group.numpy()
-        while len(waiting := waiting[decayed[waiting] >= min_score]):
-            best = waiting[decayed[waiting].argmax()]
-            kept.append(best)
-            waiting = waiting[waiting != best]
-            width = np.minimum(x2[best], x2[waiting]) - np.maximum(x1[best], x1[waiting])
-            height = np.minimum(y2[best], y2[waiting]) - np.maximum(y1[best], y1[waiting])
-            shared = np.maximum(width, 0) * np.maximum(height, 0)
-            iou = shared / np.maximum(areas[best] + areas[waiting] - shared, np.float32(1e-30))
-            if method == _GAUSSIAN:
-                decayed[waiting] *= np.exp(-iou * iou / sigma)
-            else:
-                overlapping = 1 - iou if method == _LINEAR else 0
-                decayed[waiting] *= np.where(iou < iou_threshold, 1, overlapping)
+    groups = _groups(corners)
+    waiting = torch.cat(groups).numpy()  # box numbers, group by group
+    group_of = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
+    x1, y1, x2, y2 = corners.numpy()[waiting].T
+    table = np.stack([x1, y1, x2, y2, (x2 - x1) * (y2 - y1), decayed[waiting]])
+    kept = [decayed.argmax(keepdims=True)] if len(decayed) else []  # by mmcv, whatever its score
+    stays = table[-1] >= min_score
+    while stays.any():  # each round keeps the best box of every group
+        waiting, group_of, table = waiting[stays], group_of[stays], table.compress(stays, axis=1)
+        best, sizes = _best_of_each_group(table[-1], group_of)
+        kept.append(waiting[best])
+        decayed[waiting[best]] = table[-1, best]
+        iou = _iou(table, table[:, best].repeat(sizes, axis=1))
+        if method == _GAUSSIAN:
+            table[-1] *= np.exp(-iou * iou / sigma)
+        else:
+            table[-1] *= np.where(iou < iou_threshold, 1, 1 - iou if method == _LINEAR else 0)
+        stays = table[-1] >= min_score
+        stays[best] = False
     final_scores = torch.from_numpy(decayed)
-    order = _best_first(torch.tensor(kept, dtype=torch.long).unique(), final_scores)
+    numbers = np.unique(np.concatenate([waiting[:0], *kept]))
+    order = _best_first(torch.from_numpy(numbers), final_scores)
     dets[: len(order), :4] = boxes[order]
     dets[: len(order), 4] = final_scores[order]
     return order

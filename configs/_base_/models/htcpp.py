@@ -17,5 +17,11 @@ model = dict(
             for head in _base_.model.roi_head.bbox_head
         ],
     ),
-    test_cfg=dict(rcnn=dict(score_thr=0.001, nms=dict(type="soft_nms", iou_threshold=0.5))),
+    test_cfg=dict(
+        rcnn=dict(
+            score_thr=0.001,
+            # From `split_thr` boxes on, mmcv would download and suppress them class by class.
+            nms=dict(type="soft_nms", iou_threshold=0.5, split_thr=1_000_000),
+        )
+    ),
 )

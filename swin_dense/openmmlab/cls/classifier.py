@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from mmengine.model import BaseModel
+from mmengine.model import BaseModel, ImgDataPreprocessor
 from mmengine.registry import MODELS
 from mmengine.structures import BaseDataElement
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from torchvision.transforms import v2
 
 from ...errors import ConfigError
+from ...ops.modes import on_accelerator
 
 
 @MODELS.register_module()
@@ -56,6 +57,30 @@ class PooledLinearHead(nn.Module):
         return (loss(logits.float(), targets, reduction="none") * factors).mean()
 
 
+@MODELS.register_module()
+class FastImgDataPreprocessor(ImgDataPreprocessor):
+    """Leaves the samples on the host, where mmengine would upload each one's label by itself."""
+
+    def cast_data(self, data: dict[str, Any]) -> dict[str, Any]:
+        inputs = data["inputs"]
+        if isinstance(inputs, Sequence) and len({image.shape for image in inputs}) == 1:
+            inputs = torch.stack(list(inputs))
+        if isinstance(inputs, Tensor):
+            return {**data, "inputs": super().cast_data(inputs)}
+        return super().cast_data(data)
+
+
+def _erase_a_patch(image: Tensor) -> None:
+    """torchvision's RandomErasing, with the noise drawn on the image's device."""
+    placeholder = [0.0] if on_accelerator(image) else None
+    top, left, height, width, noise = v2.RandomErasing.get_params(
+        image, scale=(0.02, 0.33), ratio=(0.3, 3.3), value=placeholder
+    )
+    if noise is not image:  # which says that no patch fitted
+        patch = image[:, top : top + height, left : left + width]
+        patch.normal_() if placeholder else patch.copy_(noise)
+
+
 class _BatchAugmentation:
     """Erases a patch of some normalised images with noise, then blends pairs of images."""
 
@@ -66,7 +91,7 @@ class _BatchAugmentation:
         mixup_alpha: float = 0.0,
         cutmix_alpha: float = 0.0,
     ) -> None:
-        self.erase = v2.RandomErasing(p=erase_prob, value="random")
+        self.erase_prob = erase_prob
         self.blends = [
             blend(alpha=alpha, num_classes=num_classes)
             for blend, alpha in ((v2.MixUp, mixup_alpha), (v2.CutMix, cutmix_alpha))
@@ -74,7 +99,10 @@ class _BatchAugmentation:
         ]
 
     def __call__(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        images = torch.stack([self.erase(image) for image in images])
+        images = images.clone()
+        for image in images:
+            if torch.rand(1) < self.erase_prob:
+                _erase_a_patch(image)
         if self.blends:
             return self.blends[torch.randint(len(self.blends), ())](images, labels)
         return images, labels
@@ -113,6 +141,7 @@ class SwinClassifier(BaseModel):
         """Logits, or in mmengine's other modes the loss or the predictions."""
         if mode == "loss":
             labels = torch.cat([sample.gt_label for sample in data_samples or ()])
+            labels = labels.to(inputs.device, non_blocking=inputs.is_cuda)
             inputs, targets = self.augment(inputs, labels) if self.training else (inputs, labels)
             return dict(loss=self.head.loss(self.head(self.backbone(inputs)), targets))
         logits = self.head(self.backbone(inputs))

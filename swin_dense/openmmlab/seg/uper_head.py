@@ -1,4 +1,4 @@
-"""mmseg's UPerHead, with the same weights and values, in a fraction of the arithmetic."""
+"""mmseg's UPerHead, with the same weights and values, in less arithmetic on the CPU."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ...ops.conv import conv3x3_of_upsampled, same_size_conv
 from ...ops.linear import in_float32_on_cpu
-from ...ops.modes import is_recording
+from ...ops.modes import is_recording, suits_cpu_form
 from ..conv import FAST_CONV, FastConv2d
 
 
@@ -60,7 +60,7 @@ class FastUPerHead(UPerHead):
 
     def _forward_feature(self, inputs: Sequence[Tensor]) -> Tensor:
         is_linear = type(self.fpn_bottleneck.conv) in (FastConv2d, nn.Conv2d)
-        if not is_linear or is_recording() or inputs[0].is_meta:
+        if not is_linear or is_recording():
             return super()._forward_feature(inputs)
         *finer, coarsest = self._transform_inputs(inputs)
         pooled = [_run(block, pool(coarsest)) for pool, block in self.psp_modules]
@@ -68,17 +68,20 @@ class FastUPerHead(UPerHead):
         levels = [top_down]
         for index in reversed(range(len(finer))):
             lateral = _run(self.lateral_convs[index], finer[index])
-            top_down = F.interpolate(
-                top_down, lateral.shape[2:], mode="bilinear", align_corners=self.align_corners
-            ).add_(lateral)
+            top_down = self._resized(top_down, lateral.shape[2:]).add_(lateral)
             levels.insert(0, _run(self.fpn_convs[index], top_down))
         return self._fuse(self.fpn_bottleneck, levels[0], levels[1:])
 
+    def _resized(self, x: Tensor, size: Sequence[int]) -> Tensor:
+        return F.interpolate(x, tuple(size), mode="bilinear", align_corners=self.align_corners)
+
     def _fuse(self, block: ConvModule, first: Tensor, others: list[Tensor]) -> Tensor:
         """`block` of the concatenation of `first` and the others, upsampled to its size."""
+        size = (first.shape[2], first.shape[3])
+        if not suits_cpu_form(first):  # the form below would take four times the launches
+            return block(torch.cat([first, *(self._resized(x, size) for x in others)], dim=1))
         weights = block.conv.weight.split([x.shape[1] for x in (first, *others)], dim=1)
         out = same_size_conv(first, weights[0], block.conv.bias)
-        size = (first.shape[2], first.shape[3])
         for x, weight in zip(others, weights[1:], strict=True):
             out += conv3x3_of_upsampled(x, weight, size, self.align_corners)
         return _normalise_and_activate(block, out)

@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -7,9 +9,8 @@ from skimage import data as photos
 from torchvision import transforms
 
 from swin_dense.errors import DataError
-from swin_dense.weights import fetch
-from swin_dense.weights.checkpoint import read_checkpoint
-from swin_dense.weights.model_loading import load_model_weights
+from swin_dense.ops.modes import cpu_as_accelerator
+from swin_dense.weights import load_model_weights, read_checkpoint
 from tests.configs.models import batch_of, build, config, slimmed
 
 HUB_ID = "microsoft/swin-tiny-patch4-window7-224"
@@ -29,7 +30,7 @@ def test_real_weights_give_transformers_logits():
     theirs = SwinForImageClassification.from_pretrained(HUB_ID).eval()
     cfg = config("swin_t_imagenet")
     ours = build(cfg)
-    load_model_weights(ours, read_checkpoint(fetch(HUB_ID)), fine_tune=False)
+    load_model_weights(ours, read_checkpoint(HUB_ID), fine_tune=False)
     image = model_input(cfg, ours, CAT)
     logits = ours(image)
     torch.testing.assert_close(logits, theirs(image).logits, atol=1e-4, rtol=0)
@@ -78,11 +79,24 @@ def test_blended_labels_follow_the_pixels():
     assert seen == {"mixup", "cutmix"}
 
 
-def test_a_quarter_of_images_are_erased():
+@pytest.mark.parametrize("device", [nullcontext, cpu_as_accelerator])
+def test_a_quarter_of_images_are_erased(device):
     cfg = slimmed("swin_t_imagenet")
     cfg.model.train_cfg.update(mixup_alpha=0, cutmix_alpha=0)
-    erased, _ = build(cfg).augment(torch.zeros(400, 3, 16, 16), torch.zeros(400).long())
+    with device():
+        erased, _ = build(cfg).augment(torch.zeros(400, 3, 16, 16), torch.zeros(400).long())
     assert 70 < erased.flatten(1).any(dim=1).sum() < 130
+
+
+def test_erasing_is_torchvisions():
+    cfg = slimmed("swin_t_imagenet")
+    cfg.model.train_cfg.update(mixup_alpha=0, cutmix_alpha=0)
+    augment, images = build(cfg).augment, torch.zeros(20, 3, 16, 16)
+    torch.manual_seed(0)
+    erased, _ = augment(images, torch.zeros(20).long())
+    torch.manual_seed(0)
+    expected = torch.stack(list(map(transforms.RandomErasing(0.25, value="random"), images)))
+    assert expected.any() and torch.equal(erased, expected)
 
 
 def validation_set(root, *files):

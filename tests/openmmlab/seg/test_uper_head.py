@@ -1,3 +1,5 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -6,6 +8,7 @@ from hypothesis import strategies as st
 
 from swin_dense.openmmlab.seg.uper_head import FastUPerHead, UPerHead
 from swin_dense.ops import conv
+from swin_dense.ops.modes import cpu_as_accelerator
 from tests.openmmlab.agreement import (
     assert_close,
     assert_same_values_and_gradients,
@@ -66,13 +69,15 @@ def test_training_equals_mmseg_and_keeps_the_same_statistics():
         assert_close(fast.state_dict()[name], value)
 
 
-def test_trains_on_one_image_where_mmseg_cannot():
+@pytest.mark.parametrize("device", [nullcontext, cpu_as_accelerator])
+def test_trains_on_one_image_where_mmseg_cannot(device):
     fast, plain = heads()
     maps = pyramid(1, 32, 32)
     with pytest.raises(ValueError, match="more than 1 value per channel"):
         plain(maps)
     plain.psp_modules[0][1].bn.eval()
-    assert_same_values_and_gradients(fast, plain, maps, lambda m, x: m(x), 1e-3)
+    with device():
+        assert_same_values_and_gradients(fast, plain, maps, lambda m, x: m(x), 1e-3)
 
 
 def test_runs_under_autocast():

@@ -6,6 +6,7 @@ from .walk import nodes
 
 _STAGE_WIDTHS = (32, 64, 128, 256)
 _HEAD_WIDTH = 32
+_QUERIES = 30
 
 # The most that each setting of a neck, a head or a sampler may be.
 _LIMITS = {
@@ -23,6 +24,13 @@ _LIMITS = {
     "num_groups": 8,
     "num": 64,  # anchors or proposals sampled per image
     "nms_pre": 200,
+    "embed_dims": _HEAD_WIDTH,
+    "num_feats": _HEAD_WIDTH // 2,  # of a position's encoding, for each axis
+    "num_layers": 2,
+    "num_points": 256,  # at which Mask2Former compares masks
+    "num_queries": _QUERIES,
+    "num_dn_queries": 10,
+    "max_per_image": _QUERIES,
 }
 _PROPOSALS = 100
 
@@ -30,21 +38,19 @@ _PROPOSALS = 100
 def slim(cfg: Config) -> None:
     """Makes `cfg.model` tiny and randomly initialised, in place. Every kind of part stays."""
     model = cfg.model
-    for name, part in model.items():
-        if name not in ("backbone", "data_preprocessor"):
-            for settings in nodes(part):
-                _apply_limits(settings)
+    limits = dict(_LIMITS)
+    if "num_queries" in model:  # DINO, whose decoder mmdet builds only at the full width
+        limits.update(out_channels=256, embed_dims=256, num_feats=128, max_per_img=_QUERIES)
+    parts = [part for name, part in model.items() if name not in ("backbone", "data_preprocessor")]
+    for settings in (model, *nodes(parts)):
+        for key, limit in limits.items():
+            if isinstance(settings.get(key), int):
+                settings[key] = min(settings[key], limit)
     _slim_backbone(model.backbone)
     _connect_to_backbone(model)
     for phase, stage in (("train_cfg", "rpn_proposal"), ("test_cfg", "rpn")):
         if proposals := (model.get(phase) or {}).get(stage):
             proposals["max_per_img"] = _PROPOSALS
-
-
-def _apply_limits(settings: dict) -> None:
-    for key, limit in _LIMITS.items():
-        if isinstance(settings.get(key), int):
-            settings[key] = min(settings[key], limit)
 
 
 def _slim_backbone(backbone: dict) -> None:
@@ -60,7 +66,7 @@ def _slim_backbone(backbone: dict) -> None:
 
 def _connect_to_backbone(model: dict) -> None:
     widths = [_STAGE_WIDTHS[stage] for stage in model["backbone"].get("out_indices", range(4))]
-    for name in ("neck", "decode_head", "auxiliary_head", "head"):
+    for name in ("neck", "decode_head", "auxiliary_head", "panoptic_head", "head"):
         for part in nodes(model.get(name)):
             if isinstance(part.get("in_channels"), list | tuple):
                 part["in_channels"] = list(widths)

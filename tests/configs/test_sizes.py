@@ -7,7 +7,7 @@ from swin_dense.shipped import shipped_configs
 from tests.configs.models import config
 
 # Parameters: of the same model in mmdet, mmseg or timm where whole numbers, else the paper's
-# millions. FLOPs: the paper's, in G.
+# millions. FLOPs: the paper's, in G; docs/models.md explains each None.
 PUBLISHED = {
     "mask_rcnn_swin_t_coco": (47_794_602, 267),
     "mask_rcnn_swin_t_1x_coco": (47_794_602, 267),
@@ -18,7 +18,7 @@ PUBLISHED = {
     "htcpp_swin_b_coco": (160.0, 1043),
     "htcpp_swin_l_coco": (284.0, 1470),
     "atss_swin_t_coco": (35_734_548 - 2 * 96, 215),  # less the unused stride-4 norm
-    "sparse_rcnn_swin_t_coco": (109_689_154, None),  # docs/models.md explains both Nones
+    "sparse_rcnn_swin_t_coco": (109_689_154, None),
     "upernet_swin_t_ade20k": (60.0, 945),
     "upernet_swin_s_ade20k": (81.0, 1038),
     "upernet_swin_b_ade20k": (121.0, 1188),
@@ -28,8 +28,24 @@ PUBLISHED = {
     "swin_s_imagenet": (49_606_258, 8.7),
     "swin_b_imagenet": (87_768_224, 15.4),
     "swin_l_22k_384_imagenet": (196_735_516, 103.9),
+    "swinv2_t_imagenet": (28_347_154, 5.94),
+    "swin_mixer_t_imagenet": (20_386_632, 4.03),
+    "mask2former_swin_t_coco": (47_421_643, None),
+    "mask2former_swin_s_coco": (68_739_547, None),
+    "mask2former_swin_t_ade20k": (47_439_633, None),
+    "mask2former_swin_l_ade20k": (215_488_779, None),
+    "dino_swin_l_coco": (218_331_264, None),
 }
-UNPUBLISHED = {"faster_rcnn_swin_t_coco", "htc_swin_t_coco", "htc_swin_b_coco"}
+UNPUBLISHED = {
+    "faster_rcnn_swin_t_coco",
+    "htc_swin_t_coco",
+    "htc_swin_b_coco",
+    "dino_swin_t_coco",
+    "mask_rcnn_swinv2_t_coco",
+    "cascade_mask_rcnn_swinv2_t_coco",
+    "upernet_swinv2_t_ade20k",
+    "upernet_swin_mixer_t_ade20k",
+}
 
 
 def test_the_zoo_is_complete():
@@ -40,7 +56,7 @@ def test_the_zoo_is_complete():
 def test_published_size(name):
     parameters, flops = PUBLISHED[name]
     cfg = config(name)
-    parts = count_costs(cfg, published_size(cfg))
+    parts = count_costs(cfg, published_size(cfg) if flops else (32, 32))
     counted = sum(part.parameters for part in parts)
     assert (counted if isinstance(parameters, int) else round(counted / 1e6)) == parameters
     if flops:

@@ -12,7 +12,22 @@ from tests.configs.datasets import SIDE, write_datasets
 from tests.configs.models import build, slimmed
 from tests.support.command import run_python
 
-BOXES_ONLY = ("faster", "atss", "sparse")
+BOXES_ONLY = ("faster", "atss", "sparse", "dino")
+# These differ from another config only in the backbone's size or the schedule.
+SAME_WHEN_SLIMMED = {
+    "cascade_mask_rcnn_swin_s_coco": "cascade_mask_rcnn_swin_t_coco",
+    "cascade_mask_rcnn_swin_b_coco": "cascade_mask_rcnn_swin_t_coco",
+    "htc_swin_b_coco": "htc_swin_t_coco",
+    "htcpp_swin_l_coco": "htcpp_swin_b_coco",
+    "mask2former_swin_s_coco": "mask2former_swin_t_coco",
+    "mask_rcnn_swin_s_coco": "mask_rcnn_swin_t_coco",
+    "mask_rcnn_swin_t_1x_coco": "mask_rcnn_swin_t_coco",
+    "swin_s_imagenet": "swin_t_imagenet",
+    "swin_b_imagenet": "swin_t_imagenet",
+    "upernet_swin_s_ade20k": "upernet_swin_t_ade20k",
+    "upernet_swin_b_ade20k": "upernet_swin_t_ade20k",
+    "upernet_swin_l_22k_ade20k": "upernet_swin_b_22k_ade20k",
+}
 
 
 def expected_scores(name):
@@ -41,7 +56,13 @@ def train(cli, tiny_config, home):
     return two_steps
 
 
-@pytest.mark.parametrize("name", shipped_configs())
+@pytest.mark.parametrize(("name", "trained"), SAME_WHEN_SLIMMED.items())
+def test_a_config_that_is_not_trained_here_equals_one_that_is(name, trained):
+    schedule = dict(param_scheduler=None, train_cfg=None)
+    assert slimmed(name).to_dict() | schedule == slimmed(trained).to_dict() | schedule
+
+
+@pytest.mark.parametrize("name", sorted(shipped_configs().keys() - SAME_WHEN_SLIMMED.keys()))
 def test_trains_every_parameter_and_evaluates(train, name):
     work_dir = train(name)
     assert set(scores_in(work_dir)) >= expected_scores(name)

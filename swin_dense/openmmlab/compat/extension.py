@@ -16,8 +16,6 @@ from ...ops.nms import nms, softnms
 __all__ = [
     "get_compiler_version",
     "get_compiling_cuda_version",
-    "ms_deform_attn_backward",
-    "ms_deform_attn_forward",
     "nms",
     "sigmoid_focal_loss_backward",
     "sigmoid_focal_loss_forward",
@@ -91,44 +89,3 @@ def sigmoid_focal_loss_backward(
     with torch.enable_grad():
         total = _focal_loss(logits, labels, weight, gamma, alpha).sum()
     grad_input.copy_(torch.autograd.grad(total, logits)[0])
-
-
-def _deformable_attention(
-    value: Tensor, shapes: Tensor, locations: Tensor, weights: Tensor
-) -> Tensor:
-    from mmcv.ops.multi_scale_deform_attn import multi_scale_deformable_attn_pytorch
-
-    return multi_scale_deformable_attn_pytorch(
-        at_least_float32(value), shapes, at_least_float32(locations), at_least_float32(weights)
-    ).to(value.dtype)
-
-
-def ms_deform_attn_forward(
-    value: Tensor,
-    shapes: Tensor,
-    level_starts: Tensor,
-    locations: Tensor,
-    weights: Tensor,
-    im2col_step: int,
-) -> Tensor:
-    return _deformable_attention(value, shapes, locations, weights)
-
-
-def ms_deform_attn_backward(
-    value: Tensor,
-    shapes: Tensor,
-    level_starts: Tensor,
-    locations: Tensor,
-    weights: Tensor,
-    grad_output: Tensor,
-    grad_value: Tensor,
-    grad_locations: Tensor,
-    grad_weights: Tensor,
-    im2col_step: int,
-) -> None:
-    value, locations, weights = (x.detach().requires_grad_() for x in (value, locations, weights))
-    with torch.enable_grad():
-        output = _deformable_attention(value, shapes, locations, weights)
-    grads = torch.autograd.grad(output, (value, locations, weights), grad_output)
-    for target, grad in zip((grad_value, grad_locations, grad_weights), grads, strict=True):
-        target.copy_(grad)

@@ -7,12 +7,15 @@ import importlib
 import logging
 import sys
 from collections.abc import Callable
+from functools import wraps
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
 from types import ModuleType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from ...errors import InstallationError
+from ...ops.deformable import deformable_attention
+from ...ops.modes import is_recording
 from . import extension, repair, replace
 
 _EXTENSION = "mmcv._ext"
@@ -65,6 +68,24 @@ def provide_roi_align() -> None:
     if not has_compiled_ops():
         replace("mmcv.ops.roi_align", "roi_align", lambda _: extension.roi_align)
         sys.modules["mmcv.ops.roi_align"].RoIAlignFunction.apply = staticmethod(extension.roi_align)
+
+
+@repair
+def provide_deformable_attention() -> None:
+    """Without this, DINO and Mask2Former need compiled mmcv on a GPU, and are slow on the CPU."""
+    if has_compiled_ops():
+        return
+    module = importlib.import_module("mmcv.ops.multi_scale_deform_attn")
+    traceable = module.multi_scale_deformable_attn_pytorch
+
+    def attend(*inputs: Any) -> Any:
+        return (traceable if is_recording() else deformable_attention)(*inputs)
+
+    def on_gpu(value: Any, shapes: Any, _: Any, locations: Any, weights: Any, *__: Any) -> Any:
+        return attend(value, shapes, locations, weights)
+
+    vars(module)["multi_scale_deformable_attn_pytorch"] = wraps(traceable)(attend)
+    module.MultiScaleDeformableAttnFunction.apply = staticmethod(on_gpu)
 
 
 def has_compiled_ops() -> bool:

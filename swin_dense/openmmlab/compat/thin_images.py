@@ -1,11 +1,14 @@
-"""Images that are only a few pixels across."""
+"""Images that are only a few pixels across, or very small."""
 
+import math
 from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from . import repair, replace
 
@@ -57,3 +60,26 @@ def keep_anchors_on_thin_images() -> None:
         return inside.where(inside.any(), valid)
 
     vars(module)["anchor_inside_flags"] = anchor_inside_flags
+
+
+@repair
+def give_every_query_a_proposal() -> None:
+    """Without this, DINO stops where an image has fewer tokens than its 900 queries: under 208x208.
+
+    The missing proposals are those that upstream makes of a batch's padding.
+    """
+    detector = import_module("mmdet.models.detectors").DeformableDETR
+    upstream = detector.gen_encoder_output_proposals
+
+    @wraps(upstream)
+    def propose(self: Any, memory: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        features, boxes = upstream(self, memory, *args, **kwargs)
+        if (missing := self.num_queries - boxes.shape[1]) <= 0:
+            return features, boxes
+        blank = self.memory_trans_norm(self.memory_trans_fc(memory.new_zeros(memory.shape[2])))
+        return (
+            torch.cat([features, blank.expand(len(features), missing, -1)], dim=1),
+            F.pad(boxes, (0, 0, 0, missing), value=math.inf),
+        )
+
+    detector.gen_encoder_output_proposals = propose

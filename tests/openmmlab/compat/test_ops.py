@@ -3,6 +3,8 @@
 import inspect
 import math
 import sys
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +12,8 @@ import torchvision
 
 from swin_dense.errors import InstallationError
 from swin_dense.openmmlab.compat.ops import has_compiled_ops, ops_in_use, provide_mmcv_ops
+from swin_dense.ops import nms
+from swin_dense.ops.modes import cpu_as_accelerator
 from tests.openmmlab.agreement import assert_close
 
 ops = pytest.importorskip("mmcv.ops")
@@ -71,6 +75,15 @@ def test_soft_nms(method, count, offset):
     assert torch.equal(dets[:, :4], boxes[kept])
 
 
+@stand_in_only
+def test_soft_nms_takes_a_round_for_each_box_of_one_class_not_of_all(monkeypatch):
+    rounds = mock.Mock(wraps=nms._iou)
+    monkeypatch.setattr(nms, "_iou", rounds)
+    boxes, scores, labels = scattered_boxes(2000, classes=80)
+    kept = ops.batched_nms(boxes, scores, labels, dict(type="soft_nms", iou_threshold=0.5))[1]
+    assert rounds.call_count <= labels[kept].bincount().max() < len(kept) / 40
+
+
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_roi_align_and_its_gradient(layout):
     torch.manual_seed(0)
@@ -98,21 +111,35 @@ def test_focal_loss_and_its_gradient(weight):
 
 
 @stand_in_only
-def test_deformable_attention_and_its_gradients():
+@pytest.mark.parametrize("device", [nullcontext, cpu_as_accelerator])
+def test_deformable_attention_and_its_gradients(device):
     from mmcv.ops import multi_scale_deform_attn as deform
 
     torch.manual_seed(0)
-    shapes, starts = torch.tensor([[4, 5], [2, 3]]), torch.tensor([0, 20])
-    sizes = [(1, 26, 2, 4), (1, 3, 2, 2, 2, 2), (1, 3, 2, 2, 2)]
-    value, *rest = inputs = [torch.rand(size, requires_grad=True) for size in sizes]
-    outputs = [
-        deform.MultiScaleDeformableAttnFunction.apply(value, shapes, starts, *rest, 64),
-        deform.multi_scale_deformable_attn_pytorch(value, shapes, *rest),
-    ]
-    assert_close(*outputs)
-    gradients = [torch.autograd.grad(x.square().sum(), inputs) for x in outputs]
-    for actual, expected in zip(*gradients, strict=True):
-        assert_close(actual, expected)
+    shapes, starts = torch.tensor([[4, 5], [1, 3], [2, 1]]), torch.tensor([0, 20, 23])
+    sizes = [(2, 25, 2, 4), (2, 70, 2, 3, 2, 2), (2, 70, 2, 3, 2)]
+    # Many points lie outside the map, or between its last pixel and the zeros around it.
+    value, *rest = inputs = [(torch.randn(size) + 0.5).requires_grad_() for size in sizes]
+    expected = deform.multi_scale_deformable_attn_pytorch.__wrapped__(value, shapes, *rest)
+    with device():
+        if device is nullcontext:
+            output = deform.multi_scale_deformable_attn_pytorch(value, shapes, *rest)
+        else:
+            output = deform.MultiScaleDeformableAttnFunction.apply(value, shapes, starts, *rest, 64)
+        assert_close(output, expected, 1e-5)
+        gradients = [torch.autograd.grad(x.square().sum(), inputs) for x in (output, expected)]
+    for actual, wanted in zip(*gradients, strict=True):
+        assert_close(actual, wanted, 1e-5)
+
+
+@stand_in_only
+def test_half_precision_values_do_not_round_the_sampling_points():
+    from mmcv.ops.multi_scale_deform_attn import MultiScaleDeformableAttnFunction
+
+    stripes = (torch.arange(1000) % 2).bfloat16().view(1, 1000, 1, 1)
+    point, weight = torch.tensor([901.5 / 1000, 0.5]).view(1, 1, 1, 1, 1, 2), torch.ones([1] * 5)
+    shapes = torch.tensor([[1, 1000]])
+    assert MultiScaleDeformableAttnFunction.apply(stripes, shapes, None, point, weight, 64) == 1
 
 
 @stand_in_only
@@ -174,8 +201,9 @@ def test_half_precision_head_outputs_give_float32_boxes():
     from mmengine.registry import DefaultScope
 
     torch.manual_seed(0)
-    nms = dict(type="nms", iou_threshold=0.7)
-    config = ConfigDict(nms=nms, nms_pre=50, max_per_img=50, score_thr=0.0)
+    config = ConfigDict(
+        nms=dict(type="nms", iou_threshold=0.7), nms_pre=50, max_per_img=50, score_thr=0.0
+    )
     metas = [dict(img_shape=(1280, 1280))]
     anchors = dict(type="AnchorGenerator", scales=[1.1], ratios=[1.0], strides=[64])
     with DefaultScope.overwrite_default_scope("mmdet"):

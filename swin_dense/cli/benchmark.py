@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from ..errors import ConfigError
-from .run_flags import positive_int
+from .flags import positive_int
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

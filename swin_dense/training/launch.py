@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -75,22 +75,6 @@ def call_in_processes(nproc: int, function: Callable[..., Result], *args: Any) -
             for worker in workers:
                 worker.process.kill()
                 worker.process.wait()
-
-
-def launch(nproc: int, argv: Sequence[str]) -> int:
-    """Run `swin-dense ARGV` in `nproc` processes on this machine, and return the exit status."""
-    try:
-        return call_in_processes(nproc, _run_command, argv)
-    except SystemExit as exit:
-        return int(exit.code or 0)
-
-
-def _run_command(argv: Sequence[str]) -> int:
-    from importlib import import_module
-
-    if status := import_module("swin_dense.cli").main(argv):
-        raise SystemExit(status)
-    return 0
 
 
 def _environment(nproc: int) -> dict[str, str]:

@@ -79,9 +79,6 @@ def on_rank_zero(work: Callable[[], Result]) -> Result:
     return result
 
 
-on_first_process = on_rank_zero
-
-
 def _export_place(launcher: str) -> None:
     if missing := [name for name in _VARIABLES[launcher] if name not in os.environ]:
         raise ConfigError(

@@ -11,7 +11,6 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from mmengine.config import Config
 from mmengine.logging import MessageHub, MMLogger
 from mmengine.registry import DefaultScope
 from mmengine.visualization import Visualizer
@@ -39,7 +38,7 @@ def process_state():
 
 
 def train(folder, **changes):
-    cfg = Config(toy_config(folder, **changes))
+    cfg = toy_config(folder, **changes)
     cfg.train_dataloader.update(num_workers=1, persistent_workers=True)
     cfg.env_cfg = dict(
         cudnn_benchmark=True, mp_cfg=dict(opencv_num_threads=5), resource_limit=2**20

@@ -27,7 +27,7 @@ def log(caplog, monkeypatch):
 
 
 def with_ema(folder, **changes):
-    cfg = Config(toy_config(folder, **changes))
+    cfg = toy_config(folder, **changes)
     cfg.default_hooks.checkpoint.update(interval=1, save_best="score", rule="greater")
     addons.use_ema(cfg)
     return cfg
@@ -66,7 +66,7 @@ def test_ema_resumes_exactly_from_a_signal_in_validation(tmp_path, log):
 
 
 def patient(folder, patience, **changes):
-    cfg = Config(toy_config(folder, script=SCRIPT, **changes))
+    cfg = toy_config(folder, script=SCRIPT, **changes)
     cfg.default_hooks.checkpoint.update(interval=6, save_best="mAP")
     addons.stop_early(cfg, patience, "mAP")
     return cfg
@@ -133,7 +133,7 @@ def test_layer_rates_fall_toward_the_stem_and_keep_the_weight_decay():
 
 
 def test_a_resumed_run_takes_changed_layer_rates(tmp_path, log):
-    cfg = Config(toy_config(tmp_path))
+    cfg = toy_config(tmp_path)
     run(cfg)
     cfg.optim_wrapper.paramwise_cfg.bias_lr_mult = 2
     groups = run(cfg, resume="iter_8.pth").optim_wrapper.param_groups
@@ -162,7 +162,7 @@ def test_each_logger_has_one_run_across_a_resume(tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path / "home"))
 
     def logged(**changes):
-        cfg = Config(toy_config(tmp_path, **changes))
+        cfg = toy_config(tmp_path, **changes)
         addons.log_to(cfg, addons.LOGGERS)
         return cfg
 

@@ -1,6 +1,5 @@
 import pytest
 import torch
-from mmengine.config import Config
 from mmengine.runner import Runner
 
 from benchmarks.gpu_counter import counting
@@ -11,7 +10,7 @@ from tests.training.engine.toy import run, toy_config
 
 def test_the_update_and_the_logs_are_mmengines(tmp_path):
     """With clipping, and with groups of two kinds."""
-    cfg = Config(toy_config(tmp_path))
+    cfg = toy_config(tmp_path)
     cfg.optim_wrapper.clip_grad = dict(max_norm=0.5)
     ours = run(cfg)
     with isolated():

@@ -1,5 +1,7 @@
 """A regression of two layers, which the runner trains in a fraction of a second."""
 
+import copy
+
 import torch
 from mmengine.config import Config
 from mmengine.evaluator import BaseMetric
@@ -89,12 +91,12 @@ def toy_config(folder, fault=None, script=None, **changes):
     for phase in ("val", "test"):
         config[f"{phase}_dataloader"], config[f"{phase}_cfg"] = fixed, {}
         config[f"{phase}_evaluator"] = dict(type="ToyMetric", script=script)
-    return config | changes
+    return Config(config | changes, format_python_code=False)
 
 
 def run(cfg, resume=None):
     """Train, from the checkpoint `resume` in the work folder if one is named."""
-    cfg = Config(cfg) if isinstance(cfg, dict) else cfg.copy()
+    cfg = copy.deepcopy(cfg)
     if resume:
         cfg.update(resume=True, load_from=f"{cfg.work_dir}/{resume}")
     with isolated():
@@ -104,7 +106,7 @@ def run(cfg, resume=None):
 
 
 def score(cfg, checkpoint):
-    cfg = Config(cfg) if isinstance(cfg, dict) else cfg.copy()
+    cfg = copy.deepcopy(cfg)
     cfg.update(train_cfg=None, train_dataloader=None, optim_wrapper=None, load_from=str(checkpoint))
     with isolated():
         return DenseRunner.from_cfg(cfg).test()["score"]

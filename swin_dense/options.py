@@ -54,6 +54,12 @@ _PICKLE = Kind(
     lambda path: _is_path(path) and Path(path).suffix in (".pkl", ".pickle"),
     _PATH.convert,
 )
+_NAMES = Kind(
+    "a name or a list of names",
+    lambda names: isinstance(names, str | list | tuple) and all(isinstance(n, str) for n in names),
+    lambda names: names.split(",") if isinstance(names, str) else list(names),
+    many=True,
+)
 OVERRIDES = Kind(
     "a dict of dotted keys and their values",
     lambda values: isinstance(values, Mapping) and all(isinstance(key, str) for key in values),
@@ -143,11 +149,16 @@ class TrainOptions(RunOptions):
     config: str = _setting(_SOURCE, "CONFIG", "a config file, or a shipped config's name", MISSING)
     iters: int | None = _setting(COUNT, "N", "optimizer steps; the schedule fits to them")
     epochs: int | None = _setting(COUNT, "N", "the same, in epochs")
+    recipe: str | None = _setting(
+        _one_of("finetune", "paper"), "", "default: finetune for a shipped config on your data"
+    )
     lr: float | None = _setting(_RATE, "X", "the learning rate")
     pretrained: str | None = _setting(
         _SOURCE, "SOURCE", "backbone weights: a file, hub id, URL or `none`"
     )
-    load_from: str | None = _setting(_SOURCE, "CHECKPOINT", "start from this whole model")
+    load_from: str | None = _setting(
+        _SOURCE, "CHECKPOINT", "start from this whole model, or `published`"
+    )
     resume: str | None = _setting(
         _SOURCE,
         "CHECKPOINT",
@@ -157,7 +168,14 @@ class TrainOptions(RunOptions):
     accumulate: int | None = _setting(COUNT, "N", "batches per optimizer step")
     auto_scale_lr: bool = _switch("scale the learning rate with the batch")
     val_loss: bool = _switch("log the validation loss beside the metrics")
-    tensorboard: bool = _switch("also log for TensorBoard")
+    ema: bool = _switch("validate and keep a moving average of the weights")
+    patience: int | None = _setting(COUNT, "N", "stop after N validations without a better score")
+    class_weights: str | None = _setting(
+        _one_of("auto"), "", "weigh rare classes more", bare="auto"
+    )
+    layer_decay: float | None = _setting(_RATE, "X", "each block's rate, as a share of the next's")
+    log_to: list[str] | None = _setting(_NAMES, "NAME", "also log to tensorboard, mlflow or wandb")
+    tensorboard: bool = _switch("the same as logging to tensorboard")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -171,7 +189,7 @@ class EvaluateOptions(RunOptions):
         _SOURCE, "CONFIG", "a config file or a shipped config's name (default: the checkpoint's)"
     )
     checkpoint: str = _setting(
-        _SOURCE, "CHECKPOINT", "a file, or a work folder for its latest", MISSING
+        _SOURCE, "CHECKPOINT", "a file, a work folder for its latest, or `published`", MISSING
     )
     split: str | None = _setting(_SOURCE, "NAME", "the split to score (default: val)")
     tta: bool = _switch("merge predictions over several scales and flips")

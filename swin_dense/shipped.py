@@ -32,3 +32,10 @@ def find_config(name_or_path: str | Path) -> Path:
         f"{name_or_path} is neither a config file nor the name of a shipped config.{hint}\n"
         "`swin-dense info` lists the shipped configs."
     )
+
+
+def shipped_name(name_or_path: str | Path) -> str | None:
+    """The shipped config that this stands for. None for a user's own."""
+    path = find_config(name_or_path)
+    shipped = shipped_configs().get(path.stem)
+    return path.stem if shipped and path.samefile(shipped) else None

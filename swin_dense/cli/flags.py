@@ -34,7 +34,7 @@ def add_flags(parser: argparse.ArgumentParser, options: type[RunOptions]) -> Non
         elif kind is OVERRIDES:
             how.update(type=_key_and_value, nargs="+", action="extend", default=[])
         elif kind.many:
-            how.update(type=str, nargs="+", action="extend")
+            how.update(action="extend")
         elif bare or (field.name in _POSITIONAL and field.default is not MISSING):
             how.update(nargs="?", const=bare)
         name = field.name if field.name in _POSITIONAL else f"--{field.name.replace('_', '-')}"

@@ -16,6 +16,4 @@ def run(args: argparse.Namespace) -> None:
     if outcome := train(**keywords_of(args, TrainOptions)):
         print(outcome)
         folder = shlex.quote(str(outcome.work_dir))
-        if args.tensorboard:
-            print(f"Curves:     tensorboard --logdir {folder}")
         print(f"Next:       swin-dense predict {folder} IMAGES --out predictions")

@@ -12,7 +12,6 @@ from mmengine.dist import get_world_size
 from ..errors import ConfigError
 from ..messages import option
 from ..weights import to_plain
-from .loaders import training_images
 from .walk import as_list, type_name
 
 _log = logging.getLogger("swin_dense")
@@ -37,9 +36,8 @@ class Length:
         return self.steps / self.steps_per_epoch
 
 
-def steps_per_epoch(cfg: Config) -> int:
-    images = math.ceil(training_images(cfg) / get_world_size())
-    batches = images / cfg.train_dataloader.get("batch_size", 1)
+def steps_per_epoch(cfg: Config, images: int) -> int:
+    batches = math.ceil(images / get_world_size()) / cfg.train_dataloader.get("batch_size", 1)
     batches = math.floor(batches) if cfg.train_dataloader.get("drop_last") else math.ceil(batches)
     return max(1, math.ceil(batches / (cfg.get("accumulate") or 1)))
 
@@ -63,13 +61,16 @@ def fitted_steps(cfg: Config) -> int | None:
     return None
 
 
-def fit_schedule(cfg: Config, length: Length, *, validations: int | None = None) -> None:
+def fit_schedule(cfg: Config, length: Length, *, least_validations: int = 0) -> None:
     """Redraw the rate, the validations and the checkpoints over `length`."""
     source = _source(cfg)
     cfg.param_scheduler = _refit(source, length.steps) or None
     cfg.fitted_from = dict(source, steps=length.steps)
 
-    validations = validations or min(source["validations"], length.steps // _STEPS_PER_VALIDATION)
+    validations = max(
+        min(source["validations"], length.steps // _STEPS_PER_VALIDATION),
+        min(least_validations, length.steps // _STEPS_PER_CHECKPOINT),
+    )
     checkpoints = max(1, validations, min(_CHECKPOINTS, length.steps // _STEPS_PER_CHECKPOINT))
     count = round(length.epochs) if length.by_epoch else length.steps
     loop, unit = ("Epoch", "epochs") if length.by_epoch else ("Iter", "iters")

@@ -9,8 +9,9 @@ from typing import Any
 
 from mmengine.config import Config
 
-from ..config import loaders, pipelines, schedule
-from ..config.batch import describe_batch, scale_rate_with_batch, take_over_amp
+from ..config import addons, loaders, pipelines
+from ..config.batch import scale_rate_with_batch, take_over_amp
+from ..config.class_weights import balance_classes
 from ..config.files import override
 from ..config.model import ModelShape, fit_model, set_max_dets
 from ..config.walk import as_list, innermost_dataset, steps_of
@@ -18,8 +19,10 @@ from ..data import Prepared, PreparedSplit, prepare
 from ..data.problems import WARNING
 from ..errors import ConfigError, DataError
 from ..options import EvaluateOptions, RunOptions, TrainOptions
+from ..shipped import shipped_name
 from ..tasks import TASKS, task_for
-from ..weights import Checkpoint, find_checkpoint
+from ..weights import Checkpoint, find_checkpoint, published_source
+from .plan import choose_recipe, is_full_dataset, plan_run
 from .processes import on_rank_zero
 from .remembered import recall_data, remember, warn_of_another_model
 
@@ -45,8 +48,13 @@ _SCHEDULE_KEYS = (
 )
 
 
-def resolve_for_training(cfg: Config, options: TrainOptions) -> None:
-    """The data, then the flags, then `cfg_options`; the schedule follows from the result."""
+def resolve_for_training(
+    cfg: Config, options: TrainOptions, resumed: dict[str, Any] | None
+) -> None:
+    """The data, then the flags, then `cfg_options`; the schedule follows from the result.
+
+    `resumed` is what the run that is being resumed has recorded of itself.
+    """
     _start(cfg, options, "train")
     if loaders.reads_prepared_files(cfg):  # a final config: they may have moved, or be out of date
         options = recall_data(options, cfg)
@@ -56,19 +64,23 @@ def resolve_for_training(cfg: Config, options: TrainOptions) -> None:
             if cfg.get(f"{phase}_dataloader"):
                 _use_split(cfg, phase, data, data.splits[split])
         fit_model(cfg, ModelShape.of_data(data))
+        if shipped_name(options.config) and not is_full_dataset(cfg, data):
+            cfg.train_dataloader.pop("drop_last", None)  # there may be less than a batch
     _apply_shared_options(cfg, options, "train")
-    _apply_training_options(cfg, options)
+    _apply_training_options(cfg, options, data)
     last = {k: v for k, v in options.cfg_options.items() if k.startswith(_SCHEDULE_KEYS)}
     override(cfg, {key: value for key, value in options.cfg_options.items() if key not in last})
     cfg.task = task_for(cfg).name
     loaders.require_own_files(cfg, ("train", "val"))
     take_over_amp(cfg)
 
-    _derive_schedule(cfg, options, last)
+    recipe = choose_recipe(cfg, options, data, resumed)
+    plan_run(cfg, options, recipe == "finetune", last)
     TASKS[cfg.task].choose_best_key(cfg)
     cfg.class_names = loaders.classes_of(cfg, "train")
-    remember(cfg, options, fingerprint=data and data.fingerprint)
-    _log.info(describe_batch(cfg))
+    if not options.recipe:  # a final config keeps the recipe that made it
+        recipe = cfg.get("trained_with", {}).get("recipe", recipe)
+    remember(cfg, options, recipe=recipe, fingerprint=data and data.fingerprint)
 
 
 def resolve_for_testing(cfg: Config, options: EvaluateOptions, checkpoint: Checkpoint) -> None:
@@ -161,7 +173,7 @@ def _apply_shared_options(cfg: Config, options: RunOptions, phase: str) -> None:
         cfg.amp = options.amp
 
 
-def _apply_training_options(cfg: Config, options: TrainOptions) -> None:
+def _apply_training_options(cfg: Config, options: TrainOptions, data: Prepared | None) -> None:
     if options.pretrained:
         cfg.model.backbone.pop("pretrained", None)
         cfg.model.backbone["init_cfg"] = (
@@ -169,7 +181,9 @@ def _apply_training_options(cfg: Config, options: TrainOptions) -> None:
             if options.pretrained.lower() == "none"
             else dict(type="Pretrained", checkpoint=options.pretrained)
         )
-    if options.load_from:
+    if options.load_from == "published":
+        cfg.load_from = published_source(options.config)
+    elif options.load_from:
         remote = "://" in options.load_from
         cfg.load_from = options.load_from if remote else str(find_checkpoint(options.load_from))
     if options.lr:
@@ -181,20 +195,21 @@ def _apply_training_options(cfg: Config, options: TrainOptions) -> None:
     hooks = as_list(cfg.get("custom_hooks"))
     if options.val_loss and dict(type="ValLossHook") not in hooks:
         cfg.custom_hooks = [*hooks, dict(type="ValLossHook")]
-    if options.tensorboard:
-        visualizer = cfg.setdefault("visualizer", dict(type="Visualizer"))
-        backends = visualizer.get("vis_backends") or [dict(type="LocalVisBackend")]
-        cfg.visualizer["vis_backends"] = [*backends, dict(type="TensorboardVisBackend")]
-
-
-def _derive_schedule(cfg: Config, options: TrainOptions, overrides: dict[str, Any]) -> None:
-    per_epoch = schedule.steps_per_epoch(cfg)
-    iters, epochs = (overrides.get(f"train_cfg.max_{unit}") for unit in ("iters", "epochs"))
-    if not (iters or epochs):
-        iters, epochs = options.iters, options.epochs
-    length = schedule.length_of(cfg, per_epoch, iters, epochs)
-    if options.iters or options.epochs or schedule.fitted_steps(cfg) not in (None, length.steps):
-        schedule.refuse_ambiguous_units(cfg, length, overrides)
-        schedule.fit_schedule(cfg, length)
-    override(cfg, overrides)
-    schedule.warn_if_rate_never_decays(cfg, schedule.length_of(cfg, per_epoch, None, None))
+    if options.ema:
+        addons.use_ema(cfg)
+    if options.patience:
+        if not (key := TASKS[cfg.task].main_score(cfg)):
+            raise ConfigError(
+                f"{option('patience')} cannot tell which of this config's scores to watch. "
+                "Add mmengine's EarlyStoppingHook to its `custom_hooks`."
+            )
+        addons.stop_early(cfg, options.patience, key)
+    if options.layer_decay:
+        addons.decay_by_layer(cfg, options.layer_decay)
+    if loggers := [*(options.log_to or ()), *(["tensorboard"] if options.tensorboard else ())]:
+        addons.log_to(cfg, loggers)
+    if options.class_weights:
+        if data is None:
+            raise ConfigError(f"{option('class_weights')} counts classes in {option('data')}.")
+        weights = balance_classes(cfg, data.class_counts)
+        _log.info(f"Class weights: {min(weights):.2f} to {max(weights):.2f} for the rarest.")

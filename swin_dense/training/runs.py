@@ -3,7 +3,7 @@
 import contextlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,14 @@ from ..errors import ConfigError
 from ..messages import option
 from ..options import EvaluateOptions, TrainOptions
 from ..outputs import OwnFiles
-from ..weights import Checkpoint, find_checkpoint, list_checkpoints, read_checkpoint
+from ..weights import (
+    Checkpoint,
+    find_checkpoint,
+    list_checkpoints,
+    published_config,
+    published_source,
+    read_checkpoint,
+)
 from .command_runner import CommandRunner, logging_to_file
 from .isolation import isolated
 from .pictures import ShowHook
@@ -61,7 +68,7 @@ def train(options: TrainOptions) -> Run | None:
         with claimed(work_dir, resume=bool(resume)):
             chosen = _chosen_to_resume(cfg, options)
             earlier = on_rank_zero(lambda: find_resumable(work_dir, chosen)) if resume else None
-            resolve_for_training(cfg, options)
+            resolve_for_training(cfg, options, earlier and earlier.config.get("trained_with", {}))
             cfg.resume = False
             if earlier:
                 resume_from(cfg, earlier)
@@ -76,6 +83,10 @@ def train(options: TrainOptions) -> Run | None:
 
 def evaluate(options: EvaluateOptions) -> Run | None:
     """Score a checkpoint. Ranks other than 0 return None."""
+    if options.checkpoint == "published" and options.config:
+        options = replace(options, checkpoint=published_source(options.config))
+    elif not options.config and (shipped := published_config(options.checkpoint)):
+        options = replace(options, config=str(shipped))
     with _session(options):
         given = _loaded(options.config) if options.config else None
         checkpoint = read_checkpoint(on_rank_zero(lambda: find_checkpoint(options.checkpoint)))

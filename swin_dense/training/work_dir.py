@@ -131,12 +131,17 @@ def resume_from(cfg: Config, earlier: Resumable) -> None:
             f"this run's are {listing(cfg.class_names)}. {remedy}"
         )
     free = (*NOT_THE_MODEL, "test_cfg", "size")
+    # These follow from the run's length and its data, which may change.
+    derived = ("drop_path_rate", "class_weight", "erase_prob", "mixup_alpha", "cutmix_alpha")
     models = earlier.config["model"], to_plain(cfg.model)
-    if change := next(differences(*models, "model", free), None):
+    if change := next(differences(*models, "model", (*free, *derived)), None):
         raise CheckpointError(
             f"Cannot resume from {earlier.path}, which is of a different model: {change}. {remedy}"
         )
-    for change in differences(_inputs(earlier.config), _inputs(cfg), ""):
+    for change in [
+        *differences(*models, "model", free),
+        *differences(_inputs(earlier.config), _inputs(cfg), ""),
+    ]:
         _log.warning(f"The run will not continue exactly as it began: {change}.")
     before = (earlier.config.get("trained_with") or {}).get("fingerprint")
     if before and before != cfg.trained_with.get("fingerprint"):
@@ -165,4 +170,5 @@ def _inputs(cfg: Mapping[str, Any]) -> dict[str, Any]:
         batch_size=cfg["train_dataloader"].get("batch_size"),
         accumulate=cfg.get("accumulate") or 1,
         amp=cfg.get("amp"),
+        tile=cfg.get("tile"),
     )

@@ -28,8 +28,8 @@ def take_over_amp(cfg: Config) -> None:
         cfg.amp = cfg.get("amp") or stated
 
 
-def describe_batch(cfg: Config) -> str:
-    """The effective batch, and how it compares with the recipe's."""
+def describe_batch(cfg: Config, *, compare: bool) -> str:
+    """The effective batch, and with `compare`, how to match the one that the config was made for."""
     processes, each = get_world_size(), cfg.train_dataloader.get("batch_size", 1)
     accumulate = (cfg.get("accumulate") or 1) * cfg.optim_wrapper.get("accumulative_counts", 1)
     effective = processes * each * accumulate
@@ -39,7 +39,7 @@ def describe_batch(cfg: Config) -> str:
     )
     scaling = cfg.get("auto_scale_lr") or {}
     recipe = scaling.get("base_batch_size")
-    if not recipe:
+    if not recipe or not (compare or scaling.get("enable")):
         return text
     if recipe == effective:
         return f"{text} That is the recipe's."

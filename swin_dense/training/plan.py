@@ -86,7 +86,7 @@ def _announce(cfg: Config, options: TrainOptions, finetune: bool, length: schedu
         f"Recipe: {recipe}. {length.steps:,} steps ({length.epochs:.1f} epochs) at a learning rate "
         f"of {lr:.2g}, the backbone's {lr * factor:.2g}, from {_start_weights(cfg)}."
     )
-    _log.info(describe_batch(cfg))
+    _log.info(describe_batch(cfg, compare=not finetune))
     schedule.warn_if_rate_never_decays(cfg, length)
     if cfg.get("load_from"):
         return

@@ -18,6 +18,7 @@ from ..config.walk import as_list, innermost_dataset, steps_of
 from ..data import Prepared, PreparedSplit, prepare
 from ..data.problems import WARNING
 from ..errors import ConfigError, DataError
+from ..messages import option
 from ..options import EvaluateOptions, RunOptions, TrainOptions
 from ..shipped import shipped_name
 from ..tasks import TASKS, task_for

@@ -87,6 +87,7 @@ class RunOptions:
         COUNT, "S", "the short side at test time (the crop, for UPerNet); every scale follows"
     )
     max_dets: int | None = _setting(COUNT, "N", "detections per image, and in the metric")
+    tile: int | None = _setting(COUNT, "S", "at native resolution, in tiles of this many pixels")
     no_flip: bool = _switch("never mirror: for classes with a left and a right")
     seed: int | None = _setting(_SEED, "N", "the random seed")
     amp: str | None = _setting(_one_of("auto", "fp16", "bf16"), "", "mixed precision", bare="auto")
@@ -119,6 +120,10 @@ class RunOptions:
             else:
                 value = kind.convert(value)
             object.__setattr__(self, setting.name, value)
+        if self.tile and self.image_size:
+            raise ConfigError(
+                f"{option('tile')} keeps the images' own size. Leave {option('image_size')} out."
+            )
         if config := getattr(self, "config", None):
             find_config(config)
         if self.data and not self.data.exists():

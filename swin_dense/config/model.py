@@ -8,7 +8,7 @@ from typing import Any
 from mmengine.config import Config
 
 from ..data import Prepared
-from ..errors import ConfigError
+from ..errors import ConfigError, DataError
 from ..messages import option
 from .pipelines import drop_steps, replace_step
 from .walk import metrics_of, nodes, steps_of, type_name
@@ -45,7 +45,7 @@ class ModelShape:
         preprocessor = model.get("data_preprocessor") or {}
         return cls(
             classes,
-            masks=bool(roi_head.get("mask_head")),
+            masks=bool(roi_head.get("mask_head") or model.get("panoptic_head")),
             stuff=bool(roi_head.get("semantic_head")),
             pixel_type=str(final_config.get("pixel_type", "uint8")),
             channels=int(model["backbone"].get("in_channels", 3)),
@@ -58,6 +58,11 @@ def fit_model(cfg: Config, shape: ModelShape) -> None:
     cfg.class_names, cfg.pixel_type = list(shape.classes), shape.pixel_type
     set_num_classes(cfg.model, len(shape.classes))
     roi_head = cfg.model.get("roi_head") or {}
+    if "panoptic_head" in cfg.model and not shape.masks:
+        raise DataError(
+            f"{type_name(cfg.model)} learns from masks, and the training labels are boxes alone. "
+            "Use a box detector, such as dino_swin_t_coco or faster_rcnn_swin_t_coco."
+        )
     if roi_head.get("mask_head") and not shape.masks:
         _log.warning("The training labels are boxes without masks: only the box branch is used.")
         _remove_branch(cfg, "mask", loading="with_mask", padding="pad_mask")

@@ -87,7 +87,7 @@ def use_tta(cfg: Config) -> None:
             f"{option('tta')} needs `tta_model` and `tta_pipeline`, which this config lacks."
         )
     cfg.model = ConfigDict(**cfg.tta_model, module=cfg.model)
-    if cfg.get("test_dataloader"):
+    if cfg.get("test_dataloader") and not cfg.get("tile"):  # tiles read `tta_pipeline` themselves
         innermost_dataset(cfg.test_dataloader)["pipeline"] = copy.deepcopy(cfg.tta_pipeline)
 
 

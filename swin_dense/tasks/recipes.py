@@ -75,7 +75,7 @@ def _matches_queries(cfg: Config) -> bool:
 
 def _scales_are_free(cfg: Config, is_set: IsSet) -> bool:
     pads_to_its_crop = (cfg.model.get("data_preprocessor") or {}).get("batch_augments")
-    return not (is_set(_PIPELINE) or cfg.get("tile") or pads_to_its_crop)
+    return not (is_set(_PIPELINE) or pads_to_its_crop)
 
 
 def _adapt_detector(cfg: Config, regularisation: float, is_set: IsSet) -> None:

@@ -20,7 +20,7 @@ Options = TypeVar("Options", bound=RunOptions)
 _log = logging.getLogger("swin_dense")
 
 _PATHS = ("data",)
-_EDITS = ("image_size", "max_dets", "no_flip")  # a final config has these applied already
+_EDITS = ("image_size", "max_dets", "no_flip", "tile")  # a final config has these applied already
 # Settings that change how a model is started or run, but not what it computes.
 NOT_THE_MODEL = ("init_cfg", "pretrained", "with_cp", "backend")
 
@@ -60,7 +60,8 @@ def recall(cfg: Config, options: EvaluateOptions, checkpoint: Checkpoint) -> Eva
     found = recall_data(options, checkpoint.config or {})
     overrides = {}
     if "trained_with" not in cfg:
-        left_out = [name for name in _EDITS if not getattr(options, name)]
+        sized = ("image_size", "tile") if options.image_size or options.tile else ()
+        left_out = [name for name in _EDITS if not getattr(options, name) and name not in sized]
         found = replace(found, **{name: record[name] for name in left_out if record.get(name)})
         overrides = _model_overrides(record, options, checkpoint.path)
     repeated = [

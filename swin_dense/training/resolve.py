@@ -14,15 +14,16 @@ from ..config.batch import scale_rate_with_batch, take_over_amp
 from ..config.class_weights import balance_classes
 from ..config.files import override
 from ..config.model import ModelShape, fit_model, set_max_dets
+from ..config.tiling import use_tiles
 from ..config.walk import as_list, innermost_dataset, steps_of
-from ..data import Prepared, PreparedSplit, prepare
+from ..data import Prepared, PreparedSplit, Problem, prepare
 from ..data.problems import WARNING
 from ..errors import ConfigError, DataError
 from ..messages import option
 from ..options import EvaluateOptions, RunOptions, TrainOptions
 from ..shipped import shipped_name
 from ..tasks import TASKS, task_for
-from ..weights import Checkpoint, find_checkpoint, published_source
+from ..weights import Checkpoint, find_checkpoint, published_config, published_source
 from .plan import choose_recipe, is_full_dataset, plan_run
 from .processes import on_rank_zero
 from .remembered import recall_data, remember, warn_of_another_model
@@ -74,6 +75,7 @@ def resolve_for_training(
     cfg.task = task_for(cfg).name
     loaders.require_own_files(cfg, ("train", "val"))
     take_over_amp(cfg)
+    _apply_tiles(cfg, options)
 
     recipe = choose_recipe(cfg, options, data, resumed)
     plan_run(cfg, options, recipe == "finetune", last)
@@ -112,6 +114,9 @@ def resolve_for_testing(cfg: Config, options: EvaluateOptions, checkpoint: Check
     warn_of_another_model(cfg, checkpoint)
     loaders.require_own_files(cfg, ("test",))
     cfg.class_names = loaders.classes_of(cfg, "test")
+    if options.image_size:  # in place of the tiles that the model was trained on
+        cfg.pop("tile", None)
+    _apply_tiles(cfg, options)
     if options.tta:
         pipelines.use_tta(cfg)
 
@@ -135,11 +140,17 @@ def _prepare(cfg: Config, options: RunOptions, purpose: str, **choices: Any) -> 
     sizes = ", ".join(f"{split.images} {name}" for name, split in data.splits.items())
     _log.info(f"Data: {root} ({data.format}): {len(data.classes)} classes; {sizes} images")
     for problem in data.problems:
-        if not problem.option or (getattr(options, problem.option) or 0) < problem.value:
+        if not _is_heeded(problem, options):
             _log.log(
                 logging.WARNING if problem.severity == WARNING else logging.INFO, problem.message
             )
     return data
+
+
+def _is_heeded(problem: Problem, options: RunOptions) -> bool:
+    if problem.option == "max_dets" and options.tile:  # the limit then holds for each tile
+        return True
+    return bool(problem.option) and (getattr(options, str(problem.option)) or 0) >= problem.value
 
 
 def _use_split(cfg: Config, phase: str, data: Prepared, split: PreparedSplit) -> None:
@@ -174,6 +185,16 @@ def _apply_shared_options(cfg: Config, options: RunOptions, phase: str) -> None:
         cfg.amp = options.amp
 
 
+def _apply_tiles(cfg: Config, options: RunOptions) -> None:
+    if not (tile := options.tile or cfg.get("tile")):
+        return
+    if not TASKS[cfg.task].can_tile:
+        raise ConfigError(f"{option('tile')} is for detectors and segmentors, not for {cfg.task}.")
+    if options.image_size:
+        raise ConfigError(f"{option('image_size')} has no effect on this config, which has `tile`.")
+    use_tiles(cfg, tile)
+
+
 def _apply_training_options(cfg: Config, options: TrainOptions, data: Prepared | None) -> None:
     if options.pretrained:
         cfg.model.backbone.pop("pretrained", None)
@@ -185,7 +206,7 @@ def _apply_training_options(cfg: Config, options: TrainOptions, data: Prepared |
     if options.load_from == "published":
         cfg.load_from = published_source(options.config)
     elif options.load_from:
-        remote = "://" in options.load_from
+        remote = "://" in options.load_from or published_config(options.load_from)
         cfg.load_from = options.load_from if remote else str(find_checkpoint(options.load_from))
     if options.lr:
         cfg.optim_wrapper.optimizer.lr = options.lr

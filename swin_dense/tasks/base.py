@@ -12,6 +12,7 @@ from ..data import Prepared, PreparedSplit
 from ..errors import DataError
 from ..results import Result
 from .comparisons import Pair
+from .recipes import Recipe
 
 
 class Task(ABC):
@@ -24,6 +25,7 @@ class Task(ABC):
     dump_metric: ClassVar[str] = "DumpResults"
     result_type: ClassVar[type]
     draw_comparison: ClassVar[Callable[..., Pair]]  # the labels beside a prediction
+    recipe: ClassVar[Recipe]  # for fine-tuning
     can_tile: ClassVar[bool] = True
 
     @abstractmethod

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..results import Classification, names_for
-from . import comparisons
+from . import comparisons, recipes
 from .base import Task
 
 
@@ -15,6 +15,7 @@ class ClassificationTask(Task):
     decimals = 2
     metric = "TopKAccuracy"
     result_type = Classification
+    recipe = recipes.FOR_CLASSIFIERS
     draw_comparison = staticmethod(comparisons.of_classes)
     can_tile = False
 

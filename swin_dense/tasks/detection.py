@@ -11,7 +11,7 @@ from ..config.model import predicts_masks
 from ..config.walk import as_list, nodes, type_name
 from ..data import Prepared, PreparedSplit
 from ..results import Detections
-from . import comparisons
+from . import comparisons, recipes
 from .base import Task
 
 _log = logging.getLogger("swin_dense")
@@ -32,6 +32,7 @@ class DetectionTask(Task):
     metric, upstream_metric = "FastCocoMetric", "CocoMetric"
     dump_metric = "FastDumpDetResults"
     result_type = Detections
+    recipe = recipes.FOR_DETECTORS
     draw_comparison = staticmethod(comparisons.of_detections)
 
     def recognises(self, model: Mapping[str, Any]) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from ..config.pipelines import replace_step
 from ..config.walk import as_list, type_name
 from ..results import Segmentation, label_dtype
-from . import comparisons
+from . import comparisons, recipes
 from .base import Task
 
 
@@ -17,6 +17,7 @@ class SegmentationTask(Task):
     decimals = 2
     metric, upstream_metric = "DetailedIoUMetric", "IoUMetric"
     result_type = Segmentation
+    recipe = recipes.FOR_SEGMENTORS
     draw_comparison = staticmethod(comparisons.of_label_maps)
 
     def recognises(self, model: Mapping[str, Any]) -> bool:

@@ -29,7 +29,7 @@ def take_over_amp(cfg: Config) -> None:
 
 
 def describe_batch(cfg: Config, *, compare: bool) -> str:
-    """The effective batch, and with `compare`, how to match the one that the config was made for."""
+    """The effective batch, and with `compare`, how to match the one of the config's recipe."""
     processes, each = get_world_size(), cfg.train_dataloader.get("batch_size", 1)
     accumulate = (cfg.get("accumulate") or 1) * cfg.optim_wrapper.get("accumulative_counts", 1)
     effective = processes * each * accumulate

@@ -38,7 +38,7 @@ def test_a_shipped_config_on_other_data_is_fine_tuned(resolved, caplog):
     assert "microsoft/swin-tiny" in caplog.text and "load_from='published'" in caplog.text
     assert "too few" not in caplog.text
     (resize,) = (n for n in nodes(cfg.train_dataloader) if "Resize" in type_name(n))
-    assert resize.scale == cfg.val_dataloader.dataset.pipeline[1].scale == (533, 320)
+    assert resize["scale"] == cfg.val_dataloader.dataset.pipeline[1].scale == (533, 320)
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,20 @@ import json
 from pathlib import Path
 
 from ..errors import DataError
-from .run_flags import positive_int
+from .flags import positive_int
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag = parser.add_argument
-    flag("data", type=Path, metavar="DIR", help="the dataset's folder, or one label file in it")
+    flag(
+        "data",
+        type=Path,
+        nargs="?",
+        metavar="DIR",
+        help="the dataset's folder, or a label file in it",
+    )
+    flag("--images", type=Path, metavar="DIR", help="the images, where the folder leaves it open")
+    flag("--labels", type=Path, metavar="PATH", help="the labels: a folder, a file or a 'pattern*'")
     flag("--json", action="store_true", help="print the findings as JSON")
     flag("--show-dir", type=Path, metavar="OUT", help="draw the labels as training will see them")
     flag(
@@ -32,7 +40,12 @@ def run(args: argparse.Namespace) -> int:
 
     try:
         result = check(
-            args.data, task=args.task, show_dir=args.show_dir, show_limit=args.show_limit
+            args.data,
+            task=args.task,
+            images=args.images,
+            labels=args.labels,
+            show_dir=args.show_dir,
+            show_limit=args.show_limit,
         )
     except DataError as error:
         result = CheckResult.of_error(error)

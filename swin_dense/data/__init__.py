@@ -5,6 +5,7 @@ writes the files that training and evaluation load, and `checking` describes it 
 """
 
 from .checking import CheckResult, check
+from .checks.advice import small_objects_warning
 from .label_maps import IGNORE, read_label_map
 from .preparation import Prepared, PreparedSplit, prepare
 from .problems import Problem
@@ -18,4 +19,5 @@ __all__ = [
     "check",
     "prepare",
     "read_label_map",
+    "small_objects_warning",
 ]

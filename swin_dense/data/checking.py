@@ -11,8 +11,9 @@ from typing import Any
 
 from ..errors import ConfigError, DataError
 from ..messages import option
+from .checks.advice import small_objects_warning, typical_sizes
 from .description import CLASSIFICATION, DETECTION, MAX_CLASSES, Dataset, Sample, count_classes
-from .folder import Folder
+from .folder import Folder, PathLike
 from .inspection import inspect_dataset
 from .problems import ERROR, Problem
 
@@ -40,7 +41,7 @@ class CheckResult:
     @classmethod
     def of_error(cls, error: DataError) -> "CheckResult":
         summary, _, remedy = str(error).partition("\n")
-        return cls([Problem(ERROR, summary.rstrip(".:"), remedy)])
+        return cls([Problem(ERROR, summary.rstrip("."), remedy)])
 
     @property
     def ok(self) -> bool:
@@ -64,33 +65,39 @@ class CheckResult:
 
 
 def check(
-    data: str | os.PathLike[str],
+    data: PathLike | None = None,
     *,
     task: str | None = None,
-    show_dir: str | os.PathLike[str] | None = None,
+    images: PathLike | None = None,
+    labels: PathLike | None = None,
+    show_dir: PathLike | None = None,
     show_limit: int = 200,
 ) -> CheckResult:
     """Read a dataset as training would, and report what it holds and what is wrong with it.
 
+    `images` and `labels` say which files are which, where the folder leaves that open.
     With `show_dir`, up to `show_limit` images of each split are drawn there with their labels.
     """
     if task not in (None, *MAX_CLASSES):
         raise ConfigError(f"{option('task', task)} is none of {', '.join(MAX_CLASSES)}.")
     if not isinstance(show_limit, int) or show_limit < 1:
         raise ConfigError(f"{option('show_limit', show_limit)} is not a positive whole number.")
-    for name, path in dict(data=data, show_dir=show_dir).items():
+    for name, path in dict(data=data, images=images, labels=labels, show_dir=show_dir).items():
         if not isinstance(path, str | os.PathLike | None):
             raise ConfigError(f"{option(name)} must be a path, not {type(path).__name__}.")
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Folder(Path(data), Path(scratch))
+        folder = Folder(data, Path(scratch), images=images, labels=labels)
         if show_dir:
             from .previews import draw_labels, require_own_folder
 
-            require_own_folder(Path(show_dir), folder.root)
+            for top in folder.tops:
+                require_own_folder(Path(show_dir), top)
         try:
             dataset, problems = inspect_dataset(folder, task=task, everything=True)
         except DataError as error:
             return CheckResult.of_error(error)
+        if small := small_objects_warning(typical_sizes(dataset), dataset.task):
+            problems.insert(sum(problem.severity == ERROR for problem in problems), small)
         if show_dir:
             drawn = draw_labels(dataset, Path(show_dir), show_limit)
             logging.getLogger("swin_dense").info(f"Drew {drawn:,} pictures in {show_dir}")

@@ -14,6 +14,8 @@ DETECTION, SEGMENTATION, CLASSIFICATION = "detection", "segmentation", "classifi
 TRAIN, VAL, TEST = "train", "val", "test"
 IGNORED_LABEL = "__ignore__"
 
+COCO_STUFF_CLASSES = 183
+
 # Limits, which docs/data.md states too. Label maps hold one byte a pixel, and 255 means "ignore".
 MAX_CLASSES = {DETECTION: 5_000, SEGMENTATION: 255, CLASSIFICATION: 30_000}
 MAX_IMAGE_PIXELS = 100_000_000
@@ -33,6 +35,7 @@ class Instance:
     outline: Outline | None = None
     area: float | None = None
     crowd: bool = False
+    rotated: bool = False  # the outline is only a rotated box
 
 
 @dataclass(slots=True)
@@ -42,6 +45,7 @@ class Mask:
     path: Path
     by_colour: bool = False  # values are 0xRRGGBB, not indices
     orientation: int = 1  # the turn that makes it fit the upright image
+    cut: float | None = None  # for soft edges: levels above it read as 255, the rest as 0
     pixels: dict[int, int] = field(default_factory=dict)  # value: how many
     names: dict[int, str | None] = field(default_factory=dict)  # value: class; None is ignored
 
@@ -96,7 +100,6 @@ class Dataset:
     classes: list[str] = field(default_factory=list)
     class_list: list[ClassEntry] = field(default_factory=list)  # for masks
     category_ids: dict[str, dict[str, int]] = field(default_factory=dict)  # split: name: id
-    made_val: bool = False
     has_masks: bool = False
     channels: int = 3
     pixel_type: str = "uint8"

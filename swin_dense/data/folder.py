@@ -1,28 +1,35 @@
 """A dataset's files, listed once, and finding the image that a label refers to."""
 
+import glob
 import os
+import shlex
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from ..errors import DataError
 from ..images import IMAGE_SUFFIXES
+from ..messages import on_command_line, option
 from ..outputs import OUTPUT_MARKER
 from ..progress import tracked
-from .names import fold, is_only_a_split, split_named
+from .names import fold, holds_a_role, is_only_a_split, split_named, without_split
 from .problems import ERROR, Kind, Problems
-from .text import read_json
+from .text import read_json, read_start
+
+PathLike = str | os.PathLike[str]
 
 MAX_FILES = 3_000_000
 STUFF_FOLDER = "stuffthingmaps"
 _NOT_DATA = frozenset({"__MACOSX", "@eaDir", "$RECYCLE.BIN", "work_dirs"})
-_LABEL_SUFFIXES = (".json", ".yaml", ".yml")
+YAML_SUFFIXES = (".yaml", ".yml")
+_LABEL_SUFFIXES = (".json", ".xml", ".csv", ".tsv", ".geojson", *YAML_SUFFIXES)
 
 # COCO's files for other tasks, which lie beside instances_*.json.
-_OTHER_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_")
+OTHER_COCO_TASKS = ("captions_", "person_keypoints_", "stuff_", "panoptic_")
 
 AMBIGUOUS_IMAGE = Kind(
     ERROR,
@@ -32,26 +39,49 @@ AMBIGUOUS_IMAGE = Kind(
 
 
 class Folder:
-    """Everything under `root`. Given a label file, its folder, with that file as `chosen`."""
+    """The files under `data`, narrowed to those that `images` and `labels` name, if given.
 
-    def __init__(self, path: Path, scratch: Path) -> None:
-        path = Path(os.path.abspath(path.expanduser()))  # noqa: PTH100 (links stay unresolved)
-        self.chosen = path if path.is_file() else None
-        self.root = _root_of(path)
+    A label file in place of `data` is `chosen`, and stands for the folder around it.
+    """
+
+    def __init__(
+        self,
+        data: PathLike | None,
+        scratch: Path,
+        *,
+        images: PathLike | None = None,
+        labels: PathLike | None = None,
+        legacy: bool = False,
+    ) -> None:
         self.scratch = scratch  # for images that exist only inside a label file
-        self.problems = Problems(self.root)
-        self._depth = len(self.root.parts)
+        self.legacy = legacy  # decide as the first release did, for a run that it began
+        self._given = dict(data=data, images=images, labels=labels)
+        path = absolute(data) if data else None
+        self.chosen = path if path and path.is_file() else None
+        root = _root_of(path) if path else None
+        self.images_path, image_places = _named_places("images", images, root)
+        self.labels_path, label_places = _named_places("labels", labels, root)
+        label_places = label_places or ([self.chosen] if self.chosen else [])
+        self.settled = bool(label_places)  # the user has said which files are the labels
+        if not (first := self.labels_path or self.images_path or root):
+            raise DataError(
+                f"Name a dataset's folder, or {option('images')} and {option('labels')}."
+            )
+        self.root = root or _above(first)
+        # Folder names between one of these and a file may name a split or a role.
+        self.tops = [self.root, *map(_above, filter(None, (self.images_path, self.labels_path)))]
+        self._folders: dict[tuple[str, ...], tuple[str, ...]] = {}
+
+        named_images, named_labels = list_files(image_places), list_files(label_places)
+        whole = root or not images
+        around = (
+            list_files([self.root]) if whole else _beside(image_places + label_places, self.tops)
+        )
         self._by_suffix: dict[str, list[Path]] = defaultdict(list)
         self.images: list[Path] = []
         self.stuff_maps: list[Path] = []
-        self.broken_json: dict[Path, DataError] = {}
-        self.set_aside: set[Path] = set()  # images that a reader has left out, and said so
-        for count, file in enumerate(_walk(self.root, {self.root.resolve()})):
-            if count == MAX_FILES:
-                raise DataError(
-                    f"{self.root} holds more than {MAX_FILES:,} files, which is the limit. "
-                    "Name the dataset's own folder."
-                )
+        named = named_images + named_labels
+        for file in dict.fromkeys(around + named) if named else around:
             suffix = file.suffix.lower()
             if suffix not in IMAGE_SUFFIXES:
                 self._by_suffix[suffix].append(file)
@@ -59,19 +89,58 @@ class Folder:
                 self.stuff_maps.append(file)
             else:
                 self.images.append(file)
+        self.label_images = _images(named_labels) if self.settled else self.images  # may be masks
+        if images:
+            self.images = _images(named_images)
+        self._labels = set(named_labels)
+        if any(place.suffix.lower() in YAML_SUFFIXES for place in label_places):
+            self._labels.update(self.all_files(".txt"))
+        self.broken_json: dict[Path, DataError] = {}
+        self.begin_reading()
+
+    def begin_reading(self) -> None:
+        """Each reader starts with a clean record, as only one reading is kept."""
+        self.problems = Problems(self.root)
+        self.explained: set[Path] = set()  # beyond the samples' own images and label files
 
     def files(self, *suffixes: str) -> list[Path]:
-        return [file for suffix in suffixes for file in self._by_suffix.get(suffix, [])]
+        """Those that may hold labels."""
+        files = self.all_files(*suffixes)
+        return [file for file in files if file in self._labels] if self.settled else files
+
+    def all_files(self, *suffixes: str) -> list[Path]:
+        """Class lists and split lists count wherever they lie. With no suffix: all but images."""
+        return [
+            file for each in suffixes or self._by_suffix for file in self._by_suffix.get(each, [])
+        ]
 
     def folders(self, file: Path) -> tuple[str, ...]:
         """The folders between the root and `file`."""
-        return file.parts[self._depth : -1]
+        parts = file.parts[:-1]
+        if parts not in self._folders:
+            top = next((t.parts for t in self.tops if parts[: len(t.parts)] == t.parts), parts)
+            self._folders[parts] = parts[len(top) :]
+        return self._folders[parts]
+
+    def name(self, path: Path) -> str:
+        return str(path.relative_to(self.root) if path.is_relative_to(self.root) else path)
+
+    def command(self, **options: object) -> str:
+        """The call of `check` that adds `options` to what was given."""
+        given = {name: value for name, value in (self._given | options).items() if value}
+        data = [str(given.pop("data"))] if "data" in given else []
+        spelled = [option(name, value) for name, value in given.items()]
+        if on_command_line():
+            return " ".join(["swin-dense check", *map(shlex.quote, data), *spelled])
+        return f"swin_dense.check({', '.join([*map(repr, data), *spelled])})"
 
     def split_of(self, file: Path) -> str | None:
         """The split that the innermost such folder above `file` is named for."""
         return next(filter(None, map(split_named, reversed(self.folders(file)))), None)
 
-    def find_image(self, reference: str, label_file: Path, split: str | None) -> Path:
+    def find_image(
+        self, reference: str, label_file: Path, split: str | None, *, anywhere: bool = False
+    ) -> Path:
         """The image that a label file names, with a path from any machine. It may not exist."""
         reference = reference.strip().replace("\\", "/")
         parts = [part for part in reference.split("/") if part not in ("", ".", "..")] or [""]
@@ -79,7 +148,7 @@ class Folder:
         found = self._by_tail.get(tuple(tail[-2:])) if len(tail) > 1 else None
         if not found:
             named = self._by_tail.get((tail[-1],)) or self._by_tail.get((unquote(tail[-1]),), [])
-            found = self.in_split(named, split)
+            found = self.in_split(named, split) or (named if anywhere else [])
         if len(found) > 1:
             found = self._nearest(found, parts, label_file, split)
         if len(found) > 1:
@@ -91,12 +160,12 @@ class Folder:
     def json_files(self) -> dict[Path, Any]:
         """The content of each JSON file that may hold labels. The rest go to `broken_json`."""
         files = self.files(".json")
-        if self.chosen:
-            files = [file for file in files if file == self.chosen]
-        elif any(file.name.startswith("instances_") for file in files):
-            files = [file for file in files if not file.name.startswith(_OTHER_TASKS)]
+        if any(file.name.startswith("instances_") for file in files):
+            files = [file for file in files if not file.name.startswith(OTHER_COCO_TASKS)]
         contents = {}
         for file in tracked(files, "Reading labels", len(files)):
+            if '"swin_dense"' in read_start(file, 32):
+                continue  # our own predictions.json
             try:
                 contents[file] = content = read_json(file)
             except DataError as error:
@@ -106,6 +175,11 @@ class Folder:
                 if isinstance(content, dict) and fold(file.stem) in self.image_stems:
                     content.pop("imageData", None)
         return contents
+
+    def take_json(self, fits: Callable[[Any], object]) -> dict[Path, Any]:
+        """Hand one format's files to its reader, so that their content is freed after it."""
+        files = [file for file, content in self.json_files.items() if fits(content)]
+        return {file: self.json_files.pop(file) for file in files}
 
     @cached_property
     def image_stems(self) -> set[str]:
@@ -145,6 +219,85 @@ class Folder:
     @cached_property
     def _splits_with_images(self) -> set[str]:
         return set(filter(None, map(self.split_of, self.images)))
+
+
+def absolute(path: PathLike) -> Path:
+    return Path(os.path.abspath(Path(path).expanduser()))  # noqa: PTH100 (links stay unresolved)
+
+
+def list_files(places: Iterable[Path]) -> list[Path]:
+    """The files that `places` are or hold."""
+    places = list(places)
+    found = (_walk(place, {place.resolve()}) if place.is_dir() else [place] for place in places)
+    files = list(islice(chain.from_iterable(found), MAX_FILES + 1))
+    if len(files) > MAX_FILES:
+        raise DataError(
+            f"{places[0]} holds more than {MAX_FILES:,} files, which is the limit. "
+            "Name the dataset's own folder."
+        )
+    return files
+
+
+def _images(files: list[Path]) -> list[Path]:
+    return [file for file in dict.fromkeys(files) if file.suffix.lower() in IMAGE_SUFFIXES]
+
+
+def _named_places(
+    name: str, given: PathLike | None, root: Path | None
+) -> tuple[Path | None, list[Path]]:
+    """A path or pattern made absolute, from here or from `root`, and what it stands for."""
+    if not given:
+        return None, []
+    for path in map(absolute, [given, root / given] if root else [given]):
+        if path.exists():
+            inside = root and path.is_relative_to(root)
+            return path, _in_every_split(path, root) if root and inside else [path]
+        pattern = glob.escape(str(path)).replace("[*]", "*")
+        if matches := glob.glob(pattern, recursive=True):  # noqa: PTH207 (an absolute pattern)
+            return path, sorted(map(Path, matches))
+    raise DataError(f"{option(name, given)} does not exist. Name a folder, a file or a pattern.")
+
+
+def _in_every_split(path: Path, root: Path) -> list[Path]:
+    """`train/masks` stands for `val/masks` too."""
+    found = [root]
+    for part in path.relative_to(root).parts:
+        split = split_named(part)
+        found = [
+            directory / entry.name
+            for directory in filter(Path.is_dir, found)
+            for entry in _entries(directory)
+            if entry.name == part
+            or (
+                split
+                and split_named(entry.name) not in (split, None)
+                and without_split(entry.name) == without_split(part)
+            )
+        ]
+    return list(dict.fromkeys([path, *found]))
+
+
+def _above(path: Path) -> Path:
+    """The dataset's folder, for `ds/masks`, `ds/masks/train`, `ds/train/masks` and `ds/*`."""
+    if not path.exists():  # a pattern: the first `*` stands for the named place
+        path = next(each for each in [path, *path.parents] if each.parent.exists())
+        path = path.parent if path.suffix else path
+    top = (
+        path.parent.parent
+        if is_only_a_split(path.name) and holds_a_role(path.parent.name)
+        else path.parent
+    )
+    is_inner = is_only_a_split(top.name) or (path.is_file() and holds_a_role(top.name))
+    return top.parent if is_inner else top
+
+
+def _beside(places: list[Path], tops: list[Path]) -> list[Path]:
+    """The class lists and split lists around `places`, with nothing else that lies there."""
+    parents = {parent for place in places for parent in place.parents}
+    near = sorted(parent for parent in parents if any(map(parent.is_relative_to, tops)))
+    files = [Path(e.path) for directory in near for e in _entries(directory) if e.is_file()]
+    files += list_files(filter(Path.is_dir, (directory / "ImageSets" for directory in near)))
+    return [file for file in files if file.suffix.lower() not in IMAGE_SUFFIXES]
 
 
 def _shared(first: Iterable[str], second: Iterable[str]) -> int:

@@ -1,11 +1,14 @@
 """Boxes and polygons, as COCO defines them."""
 
 import math
+from collections.abc import Sequence
 from operator import mul
 
 import numpy as np
 
-from .description import Polygon
+from .description import Instance, Polygon
+
+_ELLIPSE_POINTS = 48
 
 
 def polygon_area(polygon: Polygon) -> float:
@@ -34,12 +37,29 @@ def rectangle(box: list[float]) -> Polygon:
     return [left, top, left + width, top, left + width, top + height, left, top + height]
 
 
-def around_turned(box: list[float], angle: float) -> list[float]:
-    """The upright box around `box` after it has turned about its centre."""
-    left, top, width, height = box
-    cos, sin = abs(math.cos(angle)), abs(math.sin(angle))
-    across, down = width * cos + height * sin, width * sin + height * cos
-    return [left + (width - across) / 2, top + (height - down) / 2, across, down]
+def rotated(polygon: Polygon, angle: float, pivot: Sequence[float] | None = None) -> Polygon:
+    """Turned clockwise on the screen by `angle` radians, about `pivot` or its mean point."""
+    points = np.reshape(polygon, (-1, 2))
+    centre = points.mean(axis=0) if pivot is None else np.array(pivot)
+    cos, sin = math.cos(angle), math.sin(angle)
+    turned = (points - centre) @ np.array([[cos, sin], [-sin, cos]]) + centre
+    return turned.round(2).ravel().tolist()
+
+
+def ellipse(x: float, y: float, radius_x: float, radius_y: float, angle: float = 0) -> Polygon:
+    steps = np.linspace(0, 2 * math.pi, _ELLIPSE_POINTS, endpoint=False)
+    points = np.stack([x + radius_x * np.cos(steps), y + radius_y * np.sin(steps)], axis=1)
+    polygon = points.ravel().tolist()
+    return rotated(polygon, angle) if angle else polygon
+
+
+def box_instance(
+    name: str, box: list[float], angle: float = 0, pivot: Sequence[float] | None = None
+) -> Instance:
+    """A rotated box keeps its corners, from which the checks take the upright box around it."""
+    if not angle:
+        return Instance(name, box)
+    return Instance(name, outline=[rotated(rectangle(box), angle, pivot)], rotated=True)
 
 
 def clip_box(box: list[float], width: int, height: int) -> list[float]:

@@ -5,14 +5,22 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from ..errors import DataError
+from . import splitting
 from .checks import advice, images, instances, masks
 from .checks.matching import match_classes
-from .description import DETECTION, SEGMENTATION, TRAIN, VAL, Dataset, check_class_count
+from .description import (
+    COCO_STUFF_CLASSES,
+    DETECTION,
+    SEGMENTATION,
+    TRAIN,
+    VAL,
+    Dataset,
+    check_class_count,
+)
 from .folder import Folder
 from .formats import read_dataset
 from .label_maps import background_of
 from .problems import Problem
-from .splitting import ensure_val, mark_unlabelled_splits, require_training_splits, select_splits
 
 
 @contextmanager
@@ -35,37 +43,48 @@ def inspect_dataset(
     classes: Sequence[str] | None = None,
     splits: Sequence[str] | None = None,
     everything: bool = False,
+    stuff_classes: int | None = COCO_STUFF_CLASSES,
 ) -> tuple[Dataset, list[Problem]]:
     """The cleaned dataset with only `splits` (by default train and val), and its problems.
 
     With `everything`, the other splits are kept and checked too. Raises DataError only where
     there is no dataset to describe.
     """
-    problems = folder.problems
     dataset = read_dataset(folder, task, labels_needed=splits is None)
-    task = task or dataset.task
+    problems, task = folder.problems, task or dataset.task
     check_class_count(len(dataset.classes), task, dataset.root)
 
-    mark_unlabelled_splits(dataset)
-    ensure_val(dataset, problems)
+    splitting.mark_unlabelled_splits(dataset)
     training = splits is None or list(splits) == [TRAIN, VAL]
     if training:
-        require_training_splits(dataset, problems)
-    needed = [TRAIN, VAL] if training else select_splits(dataset, splits or [])
+        splitting.require_train(dataset, problems)
+    needed = [TRAIN, VAL] if training else splitting.select_splits(dataset, splits or [])
+    uncut = splitting.lacks_val(dataset) and not {TRAIN, VAL}.isdisjoint(needed)
+    if uncut and folder.legacy:
+        splitting.make_val(dataset, problems, legacy=True)
+    # Val is otherwise cut once the classes are known, for which all of train must be read.
+    checked = [*needed, TRAIN] if uncut and not folder.legacy else needed
     every_sample = dataset.samples
     if not everything:
-        dataset.samples = [sample for sample in every_sample if sample.split in needed]
+        dataset.samples = [sample for sample in every_sample if sample.split in checked]
 
     images.read_images(dataset, problems)
     if dataset.task == SEGMENTATION:
-        masks.read_masks(dataset, every_sample, problems)
+        masks.read_masks(dataset, every_sample, folder)
     elif dataset.task == DETECTION:
         instances.clean_instances(dataset, problems)
-        if task == SEGMENTATION:
-            _paint_instances(dataset)
-        else:
-            instances.check_crowds(dataset, problems)
-            masks.attach_stuff_maps(dataset, folder)
+    if not uncut:
+        splitting.find_leaks(dataset, problems)
+    elif not folder.legacy:
+        splitting.make_val(dataset, problems)
+    if not everything:
+        dataset.samples = [sample for sample in dataset.samples if sample.split in needed]
+    if dataset.task == task == DETECTION:
+        instances.check_crowds(dataset, problems)
+        if stuff_classes:
+            masks.attach_stuff_maps(dataset, folder, stuff_classes)
+    elif dataset.task == DETECTION:
+        _paint_instances(dataset)
     dataset.task = task
     check_class_count(len(dataset.classes), task, dataset.root)
 
@@ -75,7 +94,7 @@ def inspect_dataset(
     advice.check_coverage(dataset, problems)
     if training:
         advice.suggest_options(dataset, problems)
-    return dataset, problems.report(needed, others=everything)
+    return dataset, problems.report(checked, others=everything)
 
 
 def _paint_instances(dataset: Dataset) -> None:

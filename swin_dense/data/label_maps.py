@@ -9,8 +9,9 @@ import numpy as np
 from ..errors import DataError
 from ..images import rle
 from ..images.orientation import turn_pixels
-from ..images.reading import Stored, decode
+from ..images.reading import decode
 from .description import MAX_IMAGE_PIXELS, Sample
+from .mask_content import mask_values
 from .names import BACKGROUND, loose
 
 IGNORE = 255
@@ -25,7 +26,9 @@ def read_label_map(sample: Mapping[str, Any]) -> np.ndarray:
         labels = np.full((height, width), sample.get("background", IGNORE), np.uint8)
     for label, outline in sample.get("shapes", []):
         labels[rle.decode(rle.to_rle(outline, height, width))] = label
-    return labels
+    if labels.dtype != np.uint8 and labels.min() < 0:
+        raise _changed(sample["mask"])
+    return labels.astype(np.uint8, copy=False)
 
 
 def label_map_record(sample: Sample, index: Mapping[str, int]) -> dict[str, Any]:
@@ -35,6 +38,7 @@ def label_map_record(sample: Sample, index: Mapping[str, int]) -> dict[str, Any]
     if mask := sample.mask:
         record["mask"] = str(mask.path)
         record["by_colour"] = mask.by_colour
+        record["cut"] = mask.cut
         record["orientation"] = mask.orientation
         record["values"] = [
             [value, index.get(name or "", IGNORE)] for value, name in sorted(mask.names.items())
@@ -55,27 +59,11 @@ def background_of(classes: list[str]) -> str:
     return next((name for name in classes if loose(name) == BACKGROUND), BACKGROUND)
 
 
-def mask_values(stored: Stored, by_colour: bool) -> np.ndarray:
-    """HxW: each pixel's index or grey level, or its colour as 0xRRGGBB. Transparent is 0."""
-    pixels = stored.pixels
-    if not by_colour:
-        values = pixels[..., 0]
-    elif stored.palette is not None:
-        values = pack_colours(stored.palette)[pixels[..., 0]]
-    else:
-        values = pack_colours(pixels if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]])
-    return values if stored.alpha is None else np.where(stored.alpha == 0, 0, values)
-
-
-def pack_colours(rgb: np.ndarray) -> np.ndarray:
-    red, green, blue = (rgb[..., channel].astype(np.int32) for channel in range(3))
-    return red << 16 | green << 8 | blue
-
-
 def _read_mask(sample: Mapping[str, Any]) -> np.ndarray:
+    """-1 for values that the check did not see, as it sees none under no-data."""
     path = Path(sample["mask"])
-    values = mask_values(decode(path, MAX_IMAGE_PIXELS), sample["by_colour"])
-    known, labels = np.array(sample["values"]).T
+    values = mask_values(decode(path, MAX_IMAGE_PIXELS), sample["by_colour"], sample.get("cut"))
+    known, labels = np.array(sample["values"] or [[0, IGNORE]]).T
     if values.dtype == np.uint8:
         table = np.full(256, -1, np.int16)
         table[known] = labels
@@ -84,6 +72,10 @@ def _read_mask(sample: Mapping[str, Any]) -> np.ndarray:
         places = np.searchsorted(known, values).clip(max=len(known) - 1)
         found = np.where(known[places] == values, labels[places], -1)
     found = turn_pixels(found, sample["orientation"])
-    if found.min() < 0 or found.shape != (sample["height"], sample["width"]):
-        raise DataError(f"{path} has changed since the dataset was checked. Start the run again.")
-    return found.astype(np.uint8)
+    if found.shape != (sample["height"], sample["width"]):
+        raise _changed(path)
+    return found
+
+
+def _changed(path: object) -> DataError:
+    return DataError(f"{path} has changed since the dataset was checked. Start the run again.")

@@ -7,6 +7,7 @@ from functools import lru_cache
 from .description import TEST, TRAIN, VAL
 
 BACKGROUND = "background"
+UNNAMED = "object"  # the class of objects whose labels name none
 
 # Terminal colour codes, other control characters that are no spaces, and zero-width marks.
 _INVISIBLE = re.compile(r"\x1b\[[\d;]*m|[\x00-\x08\x0e-\x1b\x7f\u200b\ufeff]")
@@ -21,6 +22,10 @@ _LABEL_WORDS = frozenset(
     | {"groundtruth", "truth", "trainannot", "valannot", "testannot", "trimaps"}
     | {"segmentationclass", "segmentationobject", "segmentation", "segmentations", "seg"}
 )
+_PICTURE_WORDS = frozenset(
+    {"visualization", "visualizations", "visualisation", "visualisations", "viz", "overlay"}
+    | {"overlays", "preview", "previews", "thumbnails", "thumbs"}
+)
 
 
 @lru_cache(maxsize=4096)
@@ -34,6 +39,12 @@ def split_named(name: str) -> str | None:
     """The split that a folder's or file's name stands for, if exactly one."""
     splits = {_SPLIT_WORDS[word] for word in words(name) if word in _SPLIT_WORDS}
     return splits.pop() if len(splits) == 1 else None
+
+
+@lru_cache(maxsize=4096)
+def without_split(name: str) -> tuple[str, ...]:
+    """Equal for `train_masks` and `val_masks`."""
+    return tuple(word for word in words(name) if word not in _SPLIT_WORDS)
 
 
 def is_only_a_split(name: str) -> bool:
@@ -52,6 +63,21 @@ def holds_labels(folder: str) -> bool:
     own = [word for word in words(folder) if word not in _SPLIT_WORDS or word in _LABEL_WORDS]
     ends = {*own[-1:], *own[:1]} if len(own) < 3 else {own[-1]}
     return bool(_LABEL_WORDS & {*ends, "".join(own[:2])}) and not holds_images(folder)
+
+
+def holds_a_role(folder: str) -> bool:
+    return holds_images(folder) or holds_labels(folder)
+
+
+def shows_pictures(folder: str) -> bool:
+    """A folder of labels drawn for people to look at. `vis` alone may mean visible light."""
+    said = set(words(folder))
+    return bool(said & _PICTURE_WORDS or (said & {"vis", "npy"} and holds_labels(folder)))
+
+
+def is_total(name: str) -> bool:
+    """The label of a spreadsheet's last row."""
+    return bool(re.fullmatch(r"((grand |sub ?)?totals?|sum)( .*)?:?", loose(name)))
 
 
 def is_background_marker(name: str) -> bool:

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import zlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,7 +16,9 @@ from ..errors import DataError
 from ..images import read_with_nodata
 from ..outputs import atomic_file, claim_output
 from ..progress import tracked
+from .checks.advice import TypicalSizes, typical_sizes
 from .description import (
+    COCO_STUFF_CLASSES,
     DETECTION,
     MAX_DECODED_IMAGES,
     SEGMENTATION,
@@ -26,10 +27,10 @@ from .description import (
     most_objects,
     spread,
 )
-from .folder import Folder
+from .folder import Folder, PathLike
 from .inspection import inspect_dataset, paused_collector
 from .label_maps import background_of, label_map_record
-from .problems import ERROR, NOTE, WARNING, Problem
+from .problems import ERROR, Problem
 from .text import read_bytes
 
 Record = dict[str, Any]
@@ -63,39 +64,38 @@ class Prepared:
     std: list[float] | None
     max_objects: int
     class_counts: list[int]  # in the first split: pixels for segmentation, else objects or images
+    sizes: TypicalSizes
+    images: str | None  # what `images` and `labels` said, made absolute
+    labels: str | None
     fingerprint: str  # of the images and labels, wherever they lie
     problems: list[Problem]  # warnings and notes
-
-    @property
-    def bands(self) -> int:
-        return self.channels
-
-    @property
-    def warnings(self) -> list[str]:
-        return [problem.message for problem in self.problems if problem.severity == WARNING]
-
-    @property
-    def notes(self) -> list[str]:
-        return [problem.message for problem in self.problems if problem.severity == NOTE]
 
 
 @paused_collector()
 def prepare(
-    root: str | os.PathLike[str],
+    root: PathLike | None,
     task: str,
-    out_dir: str | os.PathLike[str],
+    out_dir: PathLike,
     *,
+    images: PathLike | None = None,
+    labels: PathLike | None = None,
     classes: Sequence[str] | None = None,
     splits: Sequence[str] | None = None,
+    legacy: bool = False,
+    stuff_classes: int | None = COCO_STUFF_CLASSES,
 ) -> Prepared:
     """Check a dataset, then write `SPLIT.json` to `out_dir`.
 
     `splits` defaults to train and val. With `classes`, a checkpoint's, the labels are matched to
     those by name and numbered in their order. Raises DataError for whatever would stop the run.
+
+    `legacy` is for a run that the first release began: it keeps that release's automatic split and
+    its choice among several readings. `stuff_classes` is None for a model that needs no stuff maps.
     """
     out = Path(out_dir).absolute()
+    folder = Folder(root, out, images=images, labels=labels, legacy=legacy)
     dataset, problems = inspect_dataset(
-        Folder(Path(root), out), task=task, classes=classes, splits=splits
+        folder, task=task, classes=classes, splits=splits, stuff_classes=stuff_classes
     )
     if errors := [problem.message for problem in problems if problem.severity == ERROR]:
         raise DataError("\n".join([f"{dataset.root} cannot be used as it is.", *errors]))
@@ -130,6 +130,9 @@ def prepare(
         std=std,
         max_objects=most_objects(dataset.samples),
         class_counts=_class_counts(dataset, first),
+        sizes=typical_sizes(dataset),
+        images=str(folder.images_path) if images else None,
+        labels=str(folder.labels_path) if labels else None,
         fingerprint=digest.hexdigest()[:16],
         problems=problems,
     )

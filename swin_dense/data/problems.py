@@ -33,6 +33,7 @@ class Problem(Kind):
     def message(self) -> str:
         more = ["..."] if self.count > len(self.examples) > 0 else []
         headline = f"{self.summary}: {self.count:,}." if self.examples else f"{self.summary}."
+        headline = headline.replace(":.", ":") if self.summary.endswith(":") else headline
         lines = [headline, *(f"  {line}" for line in self.examples + more), self.remedy]
         return "\n".join(line for line in lines if line)
 

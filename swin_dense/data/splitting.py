@@ -1,17 +1,38 @@
 """Which image belongs to which split."""
 
 import hashlib
-from collections import defaultdict
+import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from os.path import commonprefix
 
 from ..errors import DataError
 from ..messages import option
 from .description import CLASSIFICATION, TRAIN, VAL, Dataset, Sample
 from .names import fold, split_named
-from .problems import ERROR, NOTE, Problems
+from .problems import ERROR, NOTE, WARNING, Kind, Problems
 
 VAL_SHARE = 0.2
 WHOLE = "all"
+
+# How slicing and augmenting tools end a file's name, after the name of the photo.
+_PIECE = re.compile(
+    r"(?:__[\d.]+__\d+___\d+"  # DOTA's tools
+    r"|(?:[-_](?:tile|patch|crop|slice|chip|aug|augmented|rot|rotated)(?:[-_]?\d+)+)+"
+    r"|[-_](?:x|r|row)[-_]?\d+[-_]?(?:y|c|col)[-_]?\d+|[-_](?:y|c|col)[-_]?\d+[-_]?(?:x|r|row)[-_]?\d+"
+    r"|[-_](?:[hv]?flip|flipped))$"
+)
+_CORNERS = re.compile(r"_(\d+)_(\d+)_(\d+)_(\d+)$")  # SAHI's x0, y0, x1, y1
+_GRID = re.compile(r"[-_](\d+)[-_](\d+)$")
+_MOST_TRIES = 40  # photos that are tried for each class that a side lacks
+
+_ON_BOTH_SIDES = Kind(
+    WARNING,
+    "Images named as slices or copies of a photo that is also in train, which flatters the scores",
+    "Keep all pieces of a photo in one split.",
+)
 
 
 def mark_unlabelled_splits(dataset: Dataset) -> None:
@@ -23,20 +44,26 @@ def mark_unlabelled_splits(dataset: Dataset) -> None:
                 sample.labelled = False
 
 
-def ensure_val(dataset: Dataset, problems: Problems) -> None:
-    """Without a labelled validation split, move a fifth of train there, chosen by file name."""
+def lacks_val(dataset: Dataset) -> bool:
     splits = dataset.splits()
-    if TRAIN not in splits or (VAL in splits and splits[VAL][0].labelled):
-        return
-    train = splits[TRAIN]
-    val = _choose_val(train, by_class=dataset.task == CLASSIFICATION)
+    return TRAIN in splits and not (VAL in splits and splits[VAL][0].labelled)
+
+
+def make_val(dataset: Dataset, problems: Problems, *, legacy: bool = False) -> None:
+    """Move about a fifth of train to val, chosen by file name."""
+    splits = dataset.splits()
+    train = splits.get(TRAIN, [])
+    by_class = dataset.task == CLASSIFICATION
+    val = _legacy_val(train, by_class) if legacy else _choose_val(train, problems)
     if not val:
+        if train:
+            summary = "There are too few labelled images to set one aside for validation"
+            problems.say(ERROR, summary, "Label at least two different images.")
         return
     for sample in splits.get(VAL, []):
         sample.split = "unlabelled"
     for sample in val:
         sample.split = VAL
-    dataset.made_val = True
     if TRAIN in dataset.category_ids:
         dataset.category_ids[VAL] = dataset.category_ids[TRAIN]
     problems.say(
@@ -46,32 +73,24 @@ def ensure_val(dataset: Dataset, problems: Problems) -> None:
     )
 
 
-def require_training_splits(dataset: Dataset, problems: Problems) -> None:
-    splits = dataset.splits()
-    if TRAIN not in splits:
+def require_train(dataset: Dataset, problems: Problems) -> None:
+    if TRAIN not in (splits := dataset.splits()):
         problems.say(
             ERROR,
             f"There is no train split, only {' and '.join(splits)}",
             "It can be tested as it is. To train, add labelled images in a folder or file "
             "whose name has the word `train`.",
         )
-    elif VAL not in splits or not splits[VAL][0].labelled:
-        problems.say(
-            ERROR,
-            "There are too few labelled images to set one aside for validation",
-            "Label at least two different images.",
-        )
 
 
 def select_splits(dataset: Dataset, wanted: Sequence[str]) -> list[str]:
-    """The dataset's names for the splits that a user asks for. `all` undoes a made split."""
-    if WHOLE in wanted and (dataset.made_val or len(dataset.splits()) == 1):
-        merged = (TRAIN, VAL) if dataset.made_val else tuple(dataset.splits())
-        for sample in dataset.samples:
-            if sample.split in merged:
-                sample.split = WHOLE
-        dataset.category_ids[WHOLE] = dataset.category_ids.get(merged[0], {})
-    present = dataset.splits()
+    """The dataset's names for the splits that a user asks for. `all` is one that was never cut."""
+    present = list(dataset.splits())
+    if WHOLE in wanted and (lacks_val(dataset) or len(present) == 1):
+        dataset.category_ids[WHOLE] = dataset.category_ids.get(present[0], {})
+        for sample in dataset.splits()[present[0]]:
+            sample.split = WHOLE
+    present = list(dict.fromkeys([*dataset.splits(), *([VAL] if lacks_val(dataset) else [])]))
     names = [name if name in present else split_named(name) or name for name in wanted]
     for asked, name in zip(wanted, names, strict=True):
         if name not in present:
@@ -82,16 +101,153 @@ def select_splits(dataset: Dataset, wanted: Sequence[str]) -> list[str]:
     return names
 
 
-def _rank(sample: Sample) -> float:
+def find_leaks(dataset: Dataset, problems: Problems) -> None:
+    """In splits that the dataset states. Names that all share one beginning say nothing."""
+    photos = _photo_names(dataset.samples)
+    pieces = {s: name for s, name in photos.items() if name != fold(s.image.stem)}
+    trained = {name for sample, name in pieces.items() if sample.split == TRAIN}
+    for sample, name in pieces.items() if len(trained) > 1 else ():
+        if sample.split != TRAIN and name in trained and _plain_name(sample) != name:
+            problems.add(_ON_BOTH_SIDES, sample)
+
+
+def _plain_name(sample: Sample) -> str:
+    """Roboflow names the augmented copies of a photo NAME.rf.HASH."""
+    return fold(sample.image.stem).partition(".rf.")[0]
+
+
+def _photo_names(samples: list[Sample]) -> dict[Sample, str]:
+    """For each image, the name of the photo that it was cut or copied from."""
+    names, grids = {}, defaultdict(list)
+    for sample in samples:
+        name = names[sample] = _plain_name(sample)
+        if "_" not in name and "-" not in name:
+            continue
+        name = re.sub(r"_(jpe?g|png|tiff?)$", "", name)  # Roboflow again
+        piece = _PIECE.search(name)
+        if not piece and (corners := _CORNERS.search(name)):
+            x0, y0, x1, y1 = map(int, corners.groups())
+            piece = corners if x0 < x1 and y0 < y1 else None
+        if piece:
+            names[sample] = name[: piece.start()] or name
+        elif cell := _GRID.search(name):
+            grids[name[: cell.start()]].append((sample, int(cell[1]), int(cell[2])))
+    for name, cells in grids.items():
+        # Two numbers are a place in a photo if they start at the corner and fill most of a grid.
+        rows, columns = ({cell[axis] for cell in cells} for axis in (1, 2))
+        if max(min(rows), min(columns)) <= 1 and len(cells) > max(1, len(rows) * len(columns) / 2):
+            names.update((sample, name) for sample, _, _ in cells)
+    return names
+
+
+def _rank(name: str) -> float:
     """A number in [0, 1) that depends on the name alone, so new images move no others."""
-    # Roboflow names the augmented copies of a photo NAME.rf.HASH; they must stay together.
-    name = fold(sample.image.stem).partition(".rf.")[0]
     digest = hashlib.sha256(name.encode(errors="replace")).digest()
     return int.from_bytes(digest[:6], "big") / 2**48
 
 
-def _choose_val(samples: list[Sample], by_class: bool) -> list[Sample]:
-    ranks = {sample: _rank(sample) for sample in samples}
+@dataclass(eq=False)
+class _Photo:
+    samples: list[Sample]
+    classes: list[str | None]  # None: every photo, so that neither side is empty
+    in_val: bool
+
+
+class _Sides:
+    """Photos on two sides, and what it costs that a side lacks a class."""
+
+    def __init__(self, photos: list[_Photo]) -> None:
+        self.showing: dict[str | None, list[_Photo]] = defaultdict(list)
+        for photo in photos:
+            for name in photo.classes:
+                self.showing[name].append(photo)
+        self._in_val = Counter(name for photo in photos if photo.in_val for name in photo.classes)
+
+    def cost(self, name: str | None) -> int:
+        """A class that cannot be learned is worse than one that cannot be scored."""
+        total, in_val = len(self.showing[name]), self._in_val[name]
+        cost = 1000 if in_val == total else int(in_val == 0 and total > 1)
+        return cost if name else 10**7 * bool(cost)
+
+    def move(self, photo: _Photo) -> int:
+        """Put a photo on the other side, and return the change in cost."""
+        before = sum(map(self.cost, photo.classes))
+        photo.in_val = not photo.in_val
+        for name in photo.classes:
+            self._in_val[name] += 1 if photo.in_val else -1
+        return sum(map(self.cost, photo.classes)) - before
+
+    def improve(self, name: str | None, moves: int, so_far: int = 0) -> bool:
+        """Lower the cost by moving a photo of this class, and others to make up for that."""
+        for photo in islice(self.showing[name], _MOST_TRIES if so_far == 0 else _MOST_TRIES // 8):
+            change = so_far + self.move(photo)
+            harmed = next((other for other in photo.classes if self.cost(other)), name)
+            if change < 0 or (
+                moves > 1 and self.cost(harmed) and self.improve(harmed, moves - 1, change)
+            ):
+                return True
+            self.move(photo)
+        return False
+
+
+def _choose_val(samples: list[Sample], problems: Problems) -> list[Sample]:
+    photos = _photos(samples, problems)
+    if len(photos) < 2:
+        return []
+    sides = _Sides(photos)
+    rarest_first = sorted(sides.showing, key=lambda name: (len(sides.showing[name]), name or ""))
+    for moves in (1, 3):
+        while sum(sides.improve(name, moves) for name in rarest_first if sides.cost(name)):
+            pass
+    # In a small dataset chance, or the rare classes, may have taken far more than a fifth.
+    size = sum(len(photo.samples) for photo in photos if photo.in_val)
+    for photo in reversed(photos):
+        if photo.in_val and size > len(samples) / 3:
+            if sides.move(photo) > 0:
+                sides.move(photo)
+            else:
+                size -= len(photo.samples)
+    return [sample for photo in photos if photo.in_val for sample in photo.samples]
+
+
+def _photos(samples: list[Sample], problems: Problems) -> list[_Photo]:
+    """The images grouped by the photo that they show, in the order of their ranks."""
+    names = _photo_names(samples)
+    if len(set(names.values())) == 1 and len(set(map(_plain_name, samples))) > 1:
+        problems.say(
+            WARNING,
+            "All images are named as pieces of one photo, so train and val share it",
+            "If they are, the scores will flatter: add other photos, or a val split of your own.",
+        )
+        names = {sample: _plain_name(sample) for sample in samples}
+    groups = defaultdict(list)
+    for sample, name in names.items():
+        # Whole images of one name in two folders are two photos.
+        groups[name, sample.image.parent if name == fold(sample.image.stem) else None].append(
+            sample
+        )
+    cut = {name for name, parent in groups if parent is None}
+    for name, parent in [key for key in groups if key[1] and key[0] in cut]:
+        groups[name, None] += groups.pop((name, parent))  # the photo itself, beside its pieces
+    repeated = Counter(name for name, _ in groups)
+    depth = len(commonprefix([parent.parts for _, parent in groups if parent]))  # noqa: RUF071 (parts)
+    ranked = []
+    for (name, parent), group in groups.items():
+        rank = _rank(f"{parent.parts[depth:]}{name}" if parent and repeated[name] > 1 else name)
+        classes = {each for sample in group for each in _learned(sample)}
+        ranked.append((rank, _Photo(group, [None, *sorted(classes)], rank < VAL_SHARE)))
+    return [photo for _, photo in sorted(ranked, key=lambda pair: pair[0])]
+
+
+def _learned(sample: Sample) -> list[str]:
+    if sample.instances:
+        return [instance.name for instance in sample.instances if not instance.crowd]
+    return sample.class_names()
+
+
+def _legacy_val(samples: list[Sample], by_class: bool) -> list[Sample]:
+    """The first release's choice. Its runs are resumed and scored on it, so it must not change."""
+    ranks = {sample: _rank(_plain_name(sample)) for sample in samples}
     groups = defaultdict(list)
     for sample in samples:
         groups[sample.label if by_class else None].append(sample)

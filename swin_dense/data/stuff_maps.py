@@ -15,12 +15,13 @@ from PIL import Image
 from ..errors import DataError
 from ..images import rle
 from ..outputs import atomic_path
+from .description import COCO_STUFF_CLASSES
 from .formats.faults import MALFORMED
 from .label_maps import IGNORE
 from .parallel import in_threads
 from .text import numbers, read_json
 
-_OTHER = 183  # COCO-Stuff's last category, which covers the things and all that has no label
+_OTHER = COCO_STUFF_CLASSES  # the last category, which covers the things and all that has no label
 
 
 @dataclass(frozen=True)

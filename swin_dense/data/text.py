@@ -5,6 +5,7 @@ import math
 import re
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import yaml
 
@@ -18,15 +19,39 @@ def read_bytes(path: Path) -> bytes:
         raise DataError(f"{path} cannot be read: {error.strerror}.") from None
 
 
+def read_start(path: Path, size: int = 1 << 16) -> str:
+    """Enough of any file to tell what it is."""
+    try:
+        with path.open("rb") as file:
+            return file.read(size).decode("utf-8-sig", errors="replace")
+    except OSError:
+        return ""
+
+
 def read_lines(path: Path) -> list[str]:
     """Every line, stripped, so that an index gives the line number."""
+    return [line.strip() for line in read_text(path).splitlines()]
+
+
+def read_text(path: Path) -> str:
     try:
         text = read_bytes(path).decode("utf-8-sig")
     except UnicodeDecodeError:
         raise _not_utf8(path) from None
     if "\0" in text:
         raise _not_utf8(path)
-    return [line.strip() for line in text.splitlines()]
+    return text
+
+
+def read_xml(path: Path) -> ElementTree.Element:
+    """With tags in lower case and without namespaces."""
+    try:
+        root = ElementTree.fromstring(read_bytes(path).lstrip())
+    except (ElementTree.ParseError, ValueError, LookupError) as error:
+        raise DataError(f"{path} is not valid XML in UTF-8 ({error}).") from None
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2].lower()
+    return root
 
 
 def read_json(path: Path) -> Any:

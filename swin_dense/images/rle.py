@@ -27,6 +27,20 @@ def encode(mask: np.ndarray) -> Rle:
     return _as_text(coco_mask.encode(np.asfortranarray(mask, dtype=np.uint8)))
 
 
+def encode_each(values: np.ndarray) -> dict[int, Rle]:
+    """The mask of each value in an HxW array, in one pass over it."""
+    flat = values.ravel(order="F")
+    starts = np.flatnonzero(np.append(True, flat[1:] != flat[:-1]))
+    spans = np.stack([starts, np.append(starts[1:], flat.size)], axis=1)
+    order = np.argsort(flat[starts], kind="stable")
+    found, firsts = np.unique(flat[starts][order], return_index=True)
+    masks = {}
+    for value, own in zip(found, np.split(spans[order], firsts[1:]), strict=True):
+        runs = np.diff(own.ravel(), prepend=0, append=flat.size).tolist()
+        masks[int(value)] = _from_runs(runs if runs[-1] else runs[:-1], *values.shape)
+    return masks
+
+
 def decode(rle: Mapping[str, Any]) -> np.ndarray:
     """HxW booleans."""
     runs = run_lengths(rle["counts"])

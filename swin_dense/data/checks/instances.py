@@ -1,12 +1,13 @@
 """Every object ends with a box inside its image, an area, and a mask if the dataset has masks."""
 
+import math
 from collections import Counter
 
 from ...images import rle
 from ...progress import tracked
 from .. import geometry
 from ..description import TRAIN, VAL, Dataset, Instance, Polygon, Sample
-from ..problems import ERROR, WARNING, Kind, Problems, listing
+from ..problems import ERROR, NOTE, WARNING, Kind, Problems, listing
 from .placement import check_box_convention, place_labels
 
 _SLACK = 1.5  # pixels by which tools differ in rounding and in whether an edge counts
@@ -23,6 +24,8 @@ _BOX_AS_MASK = Kind(
     "Objects with only a box among objects with masks, whose box is used as their mask",
     "Draw their outlines for better masks.",
 )
+_ROTATED = Kind(NOTE, "Rotated boxes, each of which is learned as the upright box around it")
+_ON_NODATA = Kind(WARNING, "Objects that lie wholly on no-data pixels, which are dropped")
 _CROWD_REMEDY = (
     "Crowds are neither learned nor scored. CVAT marks brush masks so. If each is one object, "
     'replace "iscrowd": 1 by "iscrowd": 0 in the label file (in VOC XML, set <difficult> to 0).'
@@ -36,6 +39,7 @@ def clean_instances(dataset: Dataset, problems: Problems) -> None:
             sample.instances = [i for i in sample.instances if _clean(i, sample, problems)]
             sample.ignored = [i for i in sample.ignored if _clean(i, sample, problems)]
             _check_repeats(sample, problems)
+            _drop_on_nodata(sample, problems)
         else:
             sample.instances, sample.ignored = [], []
     _settle_masks(dataset, problems)
@@ -146,9 +150,24 @@ def _check_repeats(sample: Sample, problems: Problems) -> None:
             problems.add(_REPEATED, sample, instance.name)
 
 
+def _drop_on_nodata(sample: Sample, problems: Problems) -> None:
+    if not (sample.facts and sample.facts.nodata and sample.instances):
+        return
+    nodata, kept = rle.decode(sample.facts.nodata), []
+    for instance in sample.instances:
+        x, y, width, height = instance.box or ()
+        if nodata[int(y) : math.ceil(y + height), int(x) : math.ceil(x + width)].all():
+            problems.add(_ON_NODATA, sample, instance.name)
+        else:
+            kept.append(instance)
+    sample.instances = kept
+
+
 def _settle_masks(dataset: Dataset, problems: Problems) -> None:
     """A model trains masks for every object or for none. The majority decides."""
-    outlined = Counter(bool(i.outline) for sample in dataset.samples for i in sample.instances)
+    outlined = Counter(
+        bool(i.outline) and not i.rotated for s in dataset.samples for i in s.instances
+    )
     dataset.has_masks = outlined[True] >= max(1, outlined[False])
     if outlined[True] and not dataset.has_masks:
         problems.say(
@@ -159,7 +178,11 @@ def _settle_masks(dataset: Dataset, problems: Problems) -> None:
         )
     for sample in dataset.samples:
         for instance in sample.instances + sample.ignored:
+            if instance.rotated:
+                problems.add(_ROTATED, sample, instance.name)
             if not dataset.has_masks:
+                if instance.rotated and instance.box:
+                    instance.area = instance.box[2] * instance.box[3]
                 instance.outline = None
             elif not instance.outline and instance.box:
                 instance.outline = [geometry.rectangle(instance.box)]

@@ -91,7 +91,7 @@ def _mention_other_labels(folder: Folder, dataset: Dataset) -> None:
 
 def _add_other_images(folder: Folder, dataset: Dataset, problems: Problems) -> None:
     """A split's folder without labels can be predicted. Other unlabelled images are left out."""
-    used = {sample.image for sample in dataset.samples} | folder.set_aside
+    used = {sample.image for sample in dataset.samples} | folder.explained
     used |= {sample.mask.path for sample in dataset.samples if sample.mask}
     splits = set(dataset.splits())
     for image in folder.images:

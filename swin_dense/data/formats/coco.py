@@ -162,7 +162,9 @@ def _instance(annotation: Content, names: dict[int | str, str]) -> Instance:
     outline = _outline(annotation.get("segmentation"))
     attributes = annotation.get("attributes")
     if box and not outline and isinstance(attributes, dict) and attributes.get("rotation"):
-        box = geometry.around_turned(box, math.radians(number(attributes["rotation"])))  # CVAT
+        instance = geometry.box_instance(name, box, math.radians(number(attributes["rotation"])))
+        instance.crowd = flag(annotation.get("iscrowd"))
+        return instance  # as CVAT exports a rotated box
     area = number(annotation["area"]) if annotation.get("area") else None
     return Instance(name, box, outline, area, flag(annotation.get("iscrowd")))
 

@@ -39,7 +39,7 @@ def read_mask_pairs(folder: Folder) -> Dataset | None:
         samples.append(sample := sample_for(image, mask, folder))
         sample.mask = Mask(mask)
     require_one_label_each(samples, folder)
-    folder.set_aside.update(masks)
+    folder.explained.update(masks)
     samples = apply_split_lists(samples, find_split_lists(folder, "Segmentation"), folder)
     class_list = find_class_list(folder, for_masks=True)
     return Dataset(folder.root, "semantic masks", SEGMENTATION, samples, class_list=class_list)

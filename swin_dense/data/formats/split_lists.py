@@ -68,7 +68,7 @@ def apply_split_lists(
     for sample in samples:
         if sample not in placed:
             folder.problems.add(_UNLISTED, sample.image)
-            folder.set_aside.add(sample.image)
+            folder.explained.add(sample.image)
     return [sample for sample in samples if sample in placed]
 
 

@@ -126,7 +126,8 @@ def counting(model: nn.Module) -> Iterator[Counts]:
     seen = weakref.WeakSet(t.untyped_storage() for t in (*model.parameters(), *model.buffers()))
 
     def keep(tensor: Tensor) -> Tensor:
-        if (storage := tensor.untyped_storage()) not in seen:
+        in_backward = torch._C._current_graph_task_id() != -1  # what is recomputed is not kept
+        if not in_backward and (storage := tensor.untyped_storage()) not in seen:
             seen.add(storage)
             counts.kept += storage.nbytes()
         return tensor.detach()
@@ -164,24 +165,25 @@ class _Operations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        if name.startswith("window_attention"):  # a registered op: count what it launches
+        if name.startswith("window_attention") and args[0].is_meta:  # count what the op launches
             from swin_dense.backbone.kernels import launch
 
             with self:
-                return (launch.backward if name.endswith("backward") else launch.forward)(*args)
+                (launch.backward if name.endswith("backward") else launch.forward)(*args)
+            return func(*args)
         out = func(*args, **kwargs)
         inputs, outputs = _tensors((args, kwargs)), _tensors(out)
+        given = [value for key, value in kwargs.items() if key not in ("out", "grad_input")]
+        read = _tensors((args, given))
         self._note_memory(inputs, outputs)
         self._note_host(name, args, inputs, outputs)
         if name == "triton_launch":
-            kernel, reads, writes, flops = args
-            moved = _size(reads) + _size(writes)
-            self.counts.log.append(Launch(kernel, moved, flops, reads[0].element_size() == 2))
+            self.counts.log.append(Launch(args[0], _size(inputs), args[2], _is_half(inputs)))
         elif not (func.is_view or name in _FREE) and _size(outputs or inputs):
             formula = flop_registry.get(func.overloadpacket)
             flops = formula(*args, **kwargs, out_val=out) if formula else 0
-            half = bool(inputs) and inputs[0].element_size() == 2
-            self.counts.log.append(Launch(name, _moved(name, inputs, outputs), flops, half))
+            half = _is_half(inputs)
+            self.counts.log.append(Launch(name, _moved(name, read, outputs), flops, half))
         return out
 
     def _note_host(self, name: str, args: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
@@ -211,6 +213,10 @@ class _Operations(TorchDispatchMode):
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [x for x in tree_leaves(tree) if isinstance(x, Tensor) and x.layout == torch.strided]
+
+
+def _is_half(inputs: list[Tensor]) -> bool:
+    return bool(inputs) and inputs[0].element_size() == 2
 
 
 def _size(tensors: list[Tensor]) -> int:

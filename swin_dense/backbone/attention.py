@@ -81,17 +81,10 @@ class WindowAttention(nn.Module):
         _, height, width, channels = x.shape
         window, shift = self.geometry(height, width)
         per_head = self.logit_scale_per_head()
-        if self.backend_for(x) == "triton" and per_head is None:
+        if self.backend_for(x) == "triton":
             padding = self._qkv(x.new_zeros(1, channels))[0]  # the bias, whatever wraps the layer
-            x = kernels.window_attention(
-                self._qkv(x),
-                padding,
-                self.table_for(window),
-                self.num_heads,
-                window,
-                shift,
-                self.scale,
-            )
+            table, geometry = self.table_for(window), (self.num_heads, window, shift, self.scale)
+            x = kernels.window_attention(self._qkv(x), padding, table, *geometry, per_head)
             return self.proj_drop(self.proj(x))
 
         index = reference.relative_index(window, x.device, self.window_size)

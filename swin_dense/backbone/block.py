@@ -1,16 +1,19 @@
 """The Swin block: its parameters, and the choice of how to compute it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..ops.modes import is_recording, is_stock, matmul_dtype
+from ..ops.modes import is_recording, is_stock, matmul_dtype, on_accelerator
 from .attention import WindowAttention
-from .fast.attention import Geometry
-from .fast.fused import Settings, fused_block
+from .fast.accelerator import Steps, accelerator_block
+from .fast.cpu_block import cpu_block
+from .fast.settings import Settings, Weights
+from .fast.torch_steps import TorchSteps
 from .options import BlockOptions
 
 
@@ -54,11 +57,15 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gates = self._draw_gates(x)
+        compute: Callable[[Tensor, Tensor | None], Tensor] = self._layer_by_layer
         if self._can_fuse(x):
-            return self._fused(x, gates)
+            backend = getattr(self, self.mixer_name).backend_for(x)
+            if backend != "triton" and not on_accelerator(x):
+                return cpu_block(x, gates, *self._parts(x), self.with_cp)
+            compute = partial(self._in_few_launches, backend)
         if self.with_cp and torch.is_grad_enabled():
-            return checkpoint(self._layer_by_layer, x, gates, use_reentrant=False)
-        return self._layer_by_layer(x, gates)
+            return checkpoint(compute, x, gates, use_reentrant=False)
+        return compute(x, gates)
 
     def _layer_by_layer(self, x: Tensor, gates: Tensor | None) -> Tensor:
         branches = (self.norm1, getattr(self, self.mixer_name)), (self.norm2, self.mlp)
@@ -67,20 +74,27 @@ class Block(nn.Module):
             x = x + (branch if gates is None else branch * gates[i, :, None, None, None])
         return x
 
-    def _fused(self, x: Tensor, gates: Tensor | None) -> Tensor:
+    def _in_few_launches(self, backend: str, x: Tensor, gates: Tensor | None) -> Tensor:
+        settings, weights = self._parts(x)
+        steps: Callable[[Settings, torch.device], Steps] = TorchSteps
+        if backend == "triton":
+            from .fast.triton_steps import TritonSteps
+
+            steps = TritonSteps
+        return accelerator_block(x, gates, settings, weights, steps(settings, x.device))
+
+    def _parts(self, x: Tensor) -> tuple[Settings, Weights]:
         attn, mlp = getattr(self, self.mixer_name), self.mlp
+        layers = self.norm1, attn.qkv, attn.proj, self.norm2, mlp.fc1, mlp.fc2
         batch, height, width, _ = x.shape
         window, shift = attn.geometry(height, width)
-        settings = Settings(
-            Geometry((batch, height, width), attn.num_heads, window, shift, attn.scale),
-            eps=(self.norm1.eps, self.norm2.eps),
-            dtype=matmul_dtype(attn.qkv.weight),
-            triton=attn.backend_for(x) == "triton",
-            with_cp=self.with_cp,
-        )
-        layers = self.norm1, attn.qkv, attn.proj, self.norm2, mlp.fc1, mlp.fc2
-        parameters = (tensor for layer in layers for tensor in (layer.weight, layer.bias))
-        return fused_block(x, gates, settings, attn.table_for(window), *parameters)
+        tensors = (tensor for layer in layers for tensor in (layer.weight, layer.bias))
+        weights = Weights(attn.table_for(window), attn.logit_scale_per_head(), *tensors)
+        if (bias := attn.added_qkv_bias()) is not None:
+            weights = weights._replace(qkv_bias=bias)
+        geometry = (batch, height, width), attn.num_heads, window, shift, attn.scale
+        eps = layers[0].eps, layers[3].eps
+        return Settings(*geometry, self.post_norm, eps, matmul_dtype(weights.qkv)), weights
 
     def _can_fuse(self, x: Tensor) -> bool:
         """The fused form knows the paper's layers alone, and calls none of them."""
@@ -88,11 +102,10 @@ class Block(nn.Module):
             return False
         attn, mlp = getattr(self, self.mixer_name), self.mlp
         return (
-            x.device.type in ("cpu", "cuda")
+            type(x) in (Tensor, nn.Parameter)  # not a fake tensor, whose indices would be cached
             and x.numel() > 0
             and type(attn).forward is WindowAttention.forward
             and is_stock(attn, type(attn))
-            and not self.post_norm
             and is_stock(mlp, Mlp)
             and all(is_stock(norm, nn.LayerNorm) for norm in (self.norm1, self.norm2))
             and all(is_stock(fc, nn.Linear) for fc in (attn.qkv, attn.proj, mlp.fc1, mlp.fc2))
@@ -108,9 +121,8 @@ class Block(nn.Module):
         """Drop path, (2, B): for each branch and image, 0 or 1 / the chance of being kept."""
         if not self.training or not self.drop_path:
             return None
-        keep = 1 - self.drop_path
-        draws = torch.stack([torch.rand(x.shape[0], device=x.device) for _ in range(2)])
-        return (draws >= self.drop_path).to(x.dtype) / keep
+        kept = torch.rand(2, x.shape[0], device=x.device).ge_(self.drop_path)
+        return kept.to(x.dtype) / (1 - self.drop_path)
 
     def extra_repr(self) -> str:
         return f"drop_path={self.drop_path:.3g}, backend={self.backend!r}"

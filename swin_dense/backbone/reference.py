@@ -58,7 +58,7 @@ def attend(
     qkv = qkv.reshape(batch, windows, tokens, 3, heads, channels // (3 * heads))
     q, k, v = qkv.permute(3, 0, 1, 4, 2, 5).unbind(0)  # (B, windows, heads, tokens, C / heads)
     if isinstance(scale, Tensor):
-        q, k = (unit_length(q) * scale[:, None, None]).to(v.dtype), unit_length(k).to(v.dtype)
+        q, k = cosine_pair(q, k, scale)
     else:
         q = q * scale
     scores = q @ k.transpose(-2, -1) + bias
@@ -67,14 +67,20 @@ def attend(
     return (dropout(scores.softmax(-1)) @ v).transpose(2, 3).flatten(3)
 
 
-def unit_length(x: Tensor) -> Tensor:
-    """In float32 at least. A padded key is zero; it stays so, and gets a gradient of zero.
+def cosine_pair(q: Tensor, k: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """(..., heads, tokens, C / heads) twice, whose product is the cosine times `scales`."""
+    factors = inverse_length(q) * scales[:, None, None], inverse_length(k)
+    return (q * factors[0]).to(q.dtype), (k * factors[1]).to(k.dtype)
 
-    `F.normalize` would give it 1 / eps times its gradient, which is infinite in float16.
+
+def inverse_length(x: Tensor) -> Tensor:
+    """Of each row, in float32 at least, and 0 for a row of zeros such as a padded key.
+
+    `F.normalize` would multiply that row's gradient by 1 / eps, which is infinite in float16.
     """
     x = x if x.dtype == torch.float64 else x.float()
     length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-    return x * ((length > 0).to(x.dtype) / length.clamp(min=COSINE_EPS))
+    return (length > 0).to(x.dtype) / length.clamp(min=COSINE_EPS)
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -54,7 +54,8 @@ def suits_onednn(x: Tensor) -> bool:
 @cache
 def _onednn_dtypes() -> tuple[torch.dtype, ...]:
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-    if not has_avx512 or not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+    needed = "_linear_pointwise", "_is_mkldnn_bf16_supported"  # private: without them, F.linear
+    if not has_avx512 or not all(hasattr(torch.ops.mkldnn, name) for name in needed):
         return ()
     if torch.ops.mkldnn._is_mkldnn_bf16_supported():
         return torch.float32, torch.bfloat16

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from swin_dense import SwinDense
-from swin_dense.backbone.fast.plan import CACHED_PLANS, window_plan
+from swin_dense.backbone.fast.cpu_plan import CACHED_PLANS, window_plan
 from swin_dense.errors import ConfigError
 from tests.backbone.nets import assert_same, images, outputs_and_gradients, slim
 from tests.support.command import run_python

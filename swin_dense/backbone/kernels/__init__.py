@@ -1,6 +1,6 @@
-"""Shifted-window attention as fused Triton kernels. docs/kernel.md has the derivation.
+"""A block's fused Triton kernels. docs/kernel.md has the derivation.
 
-Read in this order: coordinates, tiles, forward, backward (the GPU code), then launch and op.
+The GPU code is coordinates, tiles, forward and backward for attention, and rows for the rest.
 Importing this package does not import Triton; the first call does.
 """
 

@@ -15,19 +15,20 @@ import triton
 import triton.language as tl
 
 from .coordinates import add_shift_mask, locate, position_bias, window_corner
-from .tiles import load_or_bias, load_or_zero, matmul, store
+from .tiles import load_or_bias, load_or_zero, matmul, normalised, normalised_backward, store
 
 
 @triton.jit(do_not_specialize=["windows", "height", "width", "shift"])
 def backward_kernel(
-    qkv,  # these five as in the forward kernel
+    qkv,  # these six as in the forward kernel
     qkv_bias,
     table,
-    out,
+    logit_scales,
+    out,  # None where a window is one tile
     log_sums,
     grad_out,  # (B, H, W, C)
     grad_qkv,  # written: (B, H, W, 3C)
-    padding_sums,  # written: (runs, TILES, 2, C), the gradients of padded keys and values
+    channel_sums,  # written: (runs, TILES, 3, C), for the logit scales, padded keys and values
     score_sums,  # written: (runs, heads, TILES * TILE, TILES * TILE), the scores' gradients
     windows,
     height,
@@ -48,12 +49,15 @@ def backward_kernel(
     run = tl.program_id(2)
     key_part = heads + head
     value_part = 2 * heads + head
+    if logit_scales is not None:
+        scale = tl.load(logit_scales + head).to(tl.float32)
     own_keys = tl.program_id(1) % TILES * TILE + tl.arange(0, TILE)
     own_queries = own_keys
     if FOR_TABLE:
         own_queries = tl.program_id(1) // TILES * TILE + tl.arange(0, TILE)
         bias = position_bias(table, head, heads, own_queries, own_keys, WINDOW)
     score_sum = tl.full((TILE, TILE), 0.0, tl.float32)
+    scale_sum = tl.full((HEAD_DIM,), 0.0, tl.float32)
     padded_key_sum = tl.full((HEAD_DIM,), 0.0, tl.float32)
     padded_value_sum = tl.full((HEAD_DIM,), 0.0, tl.float32)
 
@@ -75,6 +79,8 @@ def backward_kernel(
             grad_o = load_or_zero(grad_out, queries, real_queries, head, heads, HEAD_DIM)
             # A padded query's output is cropped away: +inf gives it weights of zero.
             log_sum = tl.load(log_sums + queries * heads + head, real_queries, float("inf"))
+            if logit_scales is not None:
+                q, k = normalised(q), normalised(k)
             if not FOR_TABLE:
                 bias = position_bias(table, head, heads, query_slots, key_slots, WINDOW)
 
@@ -101,19 +107,28 @@ def backward_kernel(
 
         tokens, real = locate(own_keys, image, top, left, height, width, WINDOW)
         if FOR_Q:
+            if logit_scales is not None:
+                own = load_or_zero(qkv, tokens, real, head, 3 * heads, HEAD_DIM)
+                grad_q, products = normalised_backward(grad_q, own)
+                scale_sum += tl.sum(products, 0)
             store(grad_qkv, grad_q * scale, tokens, real, head, 3 * heads, HEAD_DIM)
         if FOR_KV:
+            if logit_scales is not None:
+                own = load_or_bias(qkv, qkv_bias, tokens, real, key_part, 3 * heads, HEAD_DIM)
+                grad_k, products = normalised_backward(grad_k, own)
             store(grad_qkv, grad_k * scale, tokens, real, key_part, 3 * heads, HEAD_DIM)
             store(grad_qkv, grad_v, tokens, real, value_part, 3 * heads, HEAD_DIM)
             if (top + WINDOW > height) | (left + WINDOW > width):  # no other window has padding
                 padded_key_sum += tl.sum(tl.where(real[:, None], 0.0, grad_k), 0)
                 padded_value_sum += tl.sum(tl.where(real[:, None], 0.0, grad_v), 0)
 
+    part = (run * TILES + tl.program_id(1)) * 3 * heads + head
+    pointers = channel_sums + part * HEAD_DIM + tl.arange(0, HEAD_DIM)
+    if FOR_Q:
+        tl.store(pointers, scale_sum)
     if FOR_KV:
-        part = (run * TILES + tl.program_id(1)) * 2 * heads + head
-        pointers = padding_sums + part * HEAD_DIM + tl.arange(0, HEAD_DIM)
-        tl.store(pointers, padded_key_sum * scale)
-        tl.store(pointers + heads * HEAD_DIM, padded_value_sum)
+        tl.store(pointers + heads * HEAD_DIM, padded_key_sum * scale)
+        tl.store(pointers + 2 * heads * HEAD_DIM, padded_value_sum)
     if FOR_TABLE:
         rows = (run * heads + head) * TILES * TILE + own_queries
         tl.store(score_sums + rows[:, None] * TILES * TILE + own_keys[None, :], score_sum)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .coordinates import add_shift_mask, locate, position_bias, window_corner
-from .tiles import load_or_bias, load_or_zero, matmul, store
+from .tiles import load_or_bias, load_or_zero, matmul, normalised, store
 
 
 # Triton would otherwise build anew whenever one of these is 1 or a multiple of 16.
@@ -13,6 +13,7 @@ def forward_kernel(
     qkv,  # (B, H, W, 3C)
     qkv_bias,  # (3C,)
     table,  # ((2 * WINDOW - 1) ** 2, heads)
+    logit_scales,  # (heads,) for cosine attention, else None
     out,  # written: (B, H, W, C)
     log_sums,  # written: (B, H, W, heads), the log of each softmax's denominator
     windows,
@@ -28,6 +29,8 @@ def forward_kernel(
 ):
     head = tl.program_id(0)
     heads = tl.num_programs(0)
+    if logit_scales is not None:
+        scale = tl.load(logit_scales + head).to(tl.float32)
     query_slots = tl.program_id(1) * TILE + tl.arange(0, TILE)
     if TILES == 1:  # the whole run shares one bias
         bias = position_bias(table, head, heads, query_slots, tl.arange(0, TILE), WINDOW)
@@ -36,6 +39,8 @@ def forward_kernel(
         image, top, left = window_corner(window, height, width, shift, WINDOW)
         queries, real_queries = locate(query_slots, image, top, left, height, width, WINDOW)
         q = load_or_zero(qkv, queries, real_queries, head, 3 * heads, HEAD_DIM)
+        if logit_scales is not None:
+            q = normalised(q)
 
         # Online softmax. Every tile holds a key of the window, so `peak` is finite after the first.
         peak = tl.full((TILE,), float("-inf"), tl.float32)
@@ -46,6 +51,8 @@ def forward_kernel(
             keys, real_keys = locate(key_slots, image, top, left, height, width, WINDOW)
             k = load_or_bias(qkv, qkv_bias, keys, real_keys, heads + head, 3 * heads, HEAD_DIM)
             v = load_or_bias(qkv, qkv_bias, keys, real_keys, 2 * heads + head, 3 * heads, HEAD_DIM)
+            if logit_scales is not None:
+                k = normalised(k)
             if TILES > 1:
                 bias = position_bias(table, head, heads, query_slots, key_slots, WINDOW)
             scores = matmul(q, tl.trans(k), PRECISION) * scale + bias

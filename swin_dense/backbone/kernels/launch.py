@@ -1,32 +1,57 @@
-"""Tile sizes, grids and buffers for the kernels. Importing this module imports Triton.
+"""Launching a kernel, and the attention kernels' tiles, grids and buffers. This imports Triton.
 
-What is compiled depends on the window, the head width and the dtypes alone. There is no autotuning.
+What is compiled depends on the model and the dtypes alone. There is no autotuning.
 """
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-import triton
 from torch import Tensor
 
+from ..indices import windows_along
 from .backward import backward_kernel
 from .forward import forward_kernel
 
 # Enough to fill the GPU, and few enough that each program's bias serves many windows.
 PROGRAMS_PER_PROCESSOR = 4
-INTERPRETER_PROCESSORS = 4
+PROCESSORS = {"cpu": 4, "meta": 132}  # the interpreter, and an H100
+
+
+def run(kernel: Any, grid: tuple, tensors: tuple, arguments: dict, flops: int = 0) -> None:
+    if tensors[0].is_meta:
+        _announce(kernel, grid, tensors, arguments, flops)
+    else:
+        with torch.cuda.device_of(tensors[0]):  # Triton would launch on the current device
+            kernel[grid](*tensors, **arguments)
+
+
+def _announce(kernel: Any, grid: tuple, tensors: tuple, arguments: dict, flops: int) -> None:
+    """Shows a dispatch mode the launch, with all that it reads and writes."""
+    given = [tensor for tensor in tensors if tensor is not None]
+    torch.ops.swin_dense.triton_launch(kernel.__name__, given, flops)
+
+
+def most_programs(device: torch.device) -> int:
+    return PROGRAMS_PER_PROCESSOR * (PROCESSORS.get(device.type) or _processors(device))
+
+
+@cache
+def _processors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 @dataclass(frozen=True)
 class Plan:
-    """How one call is divided among programs."""
+    """How one call of attention is divided among programs."""
 
     heads: int
     tiles: int  # per window
     windows: int
     programs: int  # the most that a launch should have
+    flops: int  # of one product of tiles, over all windows
     arguments: dict[str, Any]  # those that both kernels take
 
     def grid(self, tiles: int) -> tuple[int, int, int]:
@@ -46,21 +71,20 @@ def _tf32_allowed() -> bool:
     return matmul.allow_tf32
 
 
-def tile_size(window: int, head_dim: int, dtype: torch.dtype) -> int:
+def tile_and_warps(window: int, head_dim: int, dtype: torch.dtype) -> tuple[int, int]:
     """The largest tile whose backward pass stays in registers."""
-    largest = 64 if dtype != torch.float32 and head_dim <= 32 else 32
-    return min(largest, max(16, triton.next_power_of_2(window * window)))
+    tile = min(64 if head_dim <= 32 else 32, max(16, 1 << (window * window - 1).bit_length()))
+    if tile < window * window and dtype == torch.float32:
+        tile = 32
+    return tile, 8 if tile == 64 else 4
 
 
 def make_plan(qkv: Tensor, heads: int, window: int, shift: int, scale: float) -> Plan:
     batch, height, width, channels = qkv.shape
     head_dim = channels // (3 * heads)
-    tile = tile_size(window, head_dim, qkv.dtype)
-    tiles = triton.cdiv(window * window, tile)
-    windows = batch * triton.cdiv(height, window) * triton.cdiv(width, window)
-    processors = INTERPRETER_PROCESSORS
-    if qkv.is_cuda:
-        processors = torch.cuda.get_device_properties(qkv.device).multi_processor_count
+    tile, warps = tile_and_warps(window, head_dim, qkv.dtype)
+    tiles = windows_along(window * window, tile)
+    windows = batch * windows_along(height, window) * windows_along(width, window)
     arguments = dict(
         windows=windows,
         height=height,
@@ -72,16 +96,18 @@ def make_plan(qkv: Tensor, heads: int, window: int, shift: int, scale: float) ->
         TILE=tile,
         TILES=tiles,
         PRECISION=dot_precision(qkv.dtype),
-        num_warps=4,
+        num_warps=warps,
         num_stages=1,
     )
-    return Plan(heads, tiles, windows, processors * PROGRAMS_PER_PROCESSOR, arguments)
+    flops = 2 * windows * heads * (tiles * tile) ** 2 * head_dim
+    return Plan(heads, tiles, windows, most_programs(qkv.device), flops, arguments)
 
 
-def _inputs(qkv: Tensor, qkv_bias: Tensor | None, table: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _inputs(qkv: Tensor, qkv_bias: Tensor | None, table: Tensor, logit_scales: Any) -> tuple:
     if qkv_bias is None:
         qkv_bias = table.new_zeros(qkv.shape[-1])
-    return qkv.contiguous(), qkv_bias.contiguous(), table.contiguous()
+    scales = None if logit_scales is None else logit_scales.contiguous()
+    return qkv.contiguous(), qkv_bias.contiguous(), table.contiguous(), scales
 
 
 def forward(
@@ -92,14 +118,13 @@ def forward(
     window: int,
     shift: int,
     scale: float,
+    logit_scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     plan = make_plan(qkv, heads, window, shift, scale)
     out = qkv.new_empty((*qkv.shape[:3], qkv.shape[3] // 3))
     log_sums = qkv.new_empty((*qkv.shape[:3], heads), dtype=torch.float32)
-    with torch.cuda.device_of(qkv):  # Triton launches on the current device, not the tensors'
-        forward_kernel[plan.grid(plan.tiles)](
-            *_inputs(qkv, qkv_bias, table), out, log_sums, **plan.arguments
-        )
+    tensors = *_inputs(qkv, qkv_bias, table, logit_scales), out, log_sums
+    run(forward_kernel, plan.grid(plan.tiles), tensors, plan.arguments, 2 * plan.flops)
     return out, log_sums
 
 
@@ -114,35 +139,41 @@ def backward(
     window: int,
     shift: int,
     scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
+    logit_scales: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+    """The gradients of qkv, and in fp32 of its bias (the padding's share), table and scales."""
     plan = make_plan(qkv, heads, window, shift, scale)
     channels, slots = out.shape[3], window * window
     side = plan.tiles * plan.arguments["TILE"]
     by_tile, by_pair = plan.grid(plan.tiles), plan.grid(plan.tiles**2)
     grad_qkv = qkv.new_empty(qkv.shape)
-    padding_sums = log_sums.new_empty((by_tile[2] * plan.tiles, 2 * channels))
+    channel_sums = log_sums.new_empty((by_tile[2] * plan.tiles, 3 * channels))
     score_sums = log_sums.new_empty((by_pair[2], heads, side, side))
-    saved = out.contiguous(), log_sums.contiguous(), grad_out.to(qkv.dtype).contiguous()
-    tensors = (*_inputs(qkv, qkv_bias, table), *saved, grad_qkv, padding_sums, score_sums)
+    inputs = (
+        *_inputs(qkv, qkv_bias, table, logit_scales),
+        out.contiguous() if plan.tiles > 1 else None,
+        log_sums.contiguous(),
+        grad_out.to(qkv.dtype).contiguous(),
+    )
 
-    launches = [{"FOR_Q"}, {"FOR_KV"}, {"FOR_TABLE"}]
-    if plan.tiles == 1:
-        launches = [{"FOR_Q", "FOR_KV", "FOR_TABLE"}]
-    with torch.cuda.device_of(qkv):
-        for wanted in launches:
-            flags = {flag: flag in wanted for flag in ("FOR_Q", "FOR_KV", "FOR_TABLE")}
-            grid = by_pair if flags["FOR_TABLE"] else by_tile
-            backward_kernel[grid](*tensors, **plan.arguments, **flags)
+    launches = [(True, False, False), (False, True, False), (False, False, True)]
+    for q, kv, of_table in launches if plan.tiles > 1 else [(True, True, True)]:
+        written = grad_qkv, channel_sums, score_sums
+        arguments = dict(plan.arguments, FOR_Q=q, FOR_KV=kv, FOR_TABLE=of_table)
+        grid, flops = by_pair if of_table else by_tile, (2 + q + 2 * kv) * plan.flops
+        run(backward_kernel, grid, inputs + written, arguments, flops)
 
-    grad_bias = F.pad(padding_sums.sum(0), (channels, 0))  # padded queries send nothing
+    grad_bias, grad_scales = channel_sums.sum(0), None
+    if logit_scales is not None:  # padded queries send nothing, so their place carried this
+        grad_scales = grad_bias[:channels].view(heads, -1).sum(1)
+        grad_bias[:channels].zero_()
     grad_table = sum_by_offset(score_sums[..., :slots, :slots].sum(0), window)
-    bias_dtype = table.dtype if qkv_bias is None else qkv_bias.dtype
-    return grad_qkv, grad_bias.to(bias_dtype), grad_table.to(table.dtype)
+    return grad_qkv, grad_bias, grad_table, grad_scales
 
 
 def sum_by_offset(pairs: Tensor, window: int) -> Tensor:
     """(heads, queries, keys) -> (offsets, heads). `index_add_` would add in no fixed order."""
-    heads, span = len(pairs), 2 * window - 1
+    heads, span = pairs.shape[0], 2 * window - 1
     grid = pairs.view(heads, window, window, window, window)
     padded = F.pad(grid, (0, 0, 0, 0, *[window - 1] * 4))
     head, query_y, query_x, key_y, key_x = padded.stride()

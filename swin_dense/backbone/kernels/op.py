@@ -16,13 +16,15 @@ def window_attention(
     window: int,
     shift: int,
     scale: float,
+    logit_scales: Tensor | None = None,
 ) -> Tensor:
     """Shifted-window attention from (B, H, W, 3C) to (B, H, W, C), unpadded and unshifted.
 
     `qkv` already includes `qkv_bias`, which is given again as the key and value of padded tokens.
+    With `logit_scales`, (heads,), scores are those times the cosine, and `scale` is not read.
     The result has the dtype of `qkv`; under autocast, the bias and the table may stay in fp32.
     """
-    return attention_forward(qkv, qkv_bias, table, heads, window, shift, scale)[0]
+    return attention_forward(qkv, qkv_bias, table, heads, window, shift, scale, logit_scales)[0]
 
 
 def attention_forward(
@@ -33,12 +35,13 @@ def attention_forward(
     window: int,
     shift: int,
     scale: float,
+    logit_scales: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`window_attention`, and the (B, H, W, heads) log-sums that `attention_backward` needs."""
-    check_call(qkv, qkv_bias, table, heads, window, shift)
+    check_call(qkv, qkv_bias, table, heads, window, shift, scale, logit_scales)
     from . import launch
 
-    return launch.forward(qkv, qkv_bias, table, heads, window, shift, scale)
+    return launch.forward(qkv, qkv_bias, table, heads, window, shift, scale, logit_scales)
 
 
 def attention_backward(
@@ -52,17 +55,24 @@ def attention_backward(
     window: int,
     shift: int,
     scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of `qkv`, of `qkv_bias` (the padded tokens' share alone) and of `table`."""
-    check_call(qkv, qkv_bias, table, heads, window, shift)
+    logit_scales: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of `qkv`, and in fp32 of its bias (the padding's share), table and scales."""
+    check_call(qkv, qkv_bias, table, heads, window, shift, scale, logit_scales)
     out_shape = (*qkv.shape[:3], qkv.shape[3] // 3)
     check_tensor("grad_out", grad_out, out_shape, qkv.device)
     check_tensor("out", out, out_shape, qkv.device)
     check_tensor("log_sums", log_sums, (*qkv.shape[:3], heads), qkv.device)
     from . import launch
 
-    return launch.backward(
-        grad_out, out, log_sums, qkv, qkv_bias, table, heads, window, shift, scale
+    *grads, grad_scales = launch.backward(
+        grad_out, out, log_sums, qkv, qkv_bias, table, heads, window, shift, scale, logit_scales
+    )
+    return (
+        grads[0],
+        grads[1],
+        grads[2],
+        log_sums.new_empty(0) if grad_scales is None else grad_scales,
     )
 
 
@@ -74,30 +84,26 @@ def _forward_shapes(
 
 
 def _backward_shapes(
-    grad_out: Tensor,
-    out: Tensor,
-    log_sums: Tensor,
-    qkv: Tensor,
-    qkv_bias: Tensor | None,
-    table: Tensor,
-    *_: Any,
-) -> tuple[Tensor, Tensor, Tensor]:
-    grad_bias = (table if qkv_bias is None else qkv_bias).new_empty(qkv.shape[3])
-    return qkv.new_empty(qkv.shape), grad_bias, table.new_empty(table.shape)
+    grad_out: Tensor, out: Tensor, log_sums: Tensor, qkv: Tensor, _: Any, table: Tensor, *rest: Any
+) -> tuple[Tensor, ...]:
+    scales = table.shape[1] if isinstance(rest[-1], Tensor) else 0
+    return qkv.new_empty(qkv.shape), *map(
+        log_sums.new_empty, (qkv.shape[3:], table.shape, (scales,))
+    )
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:3])
-    ctx.geometry = inputs[3:]
+    ctx.save_for_backward(*output, *inputs[:3], inputs[-1])
+    ctx.geometry = inputs[3:-1]
     ctx.mark_non_differentiable(output[1])
 
 
 def _differentiate(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    grad_qkv, grad_bias, grad_table = attention_backward(
-        grad_out, *ctx.saved_tensors, *ctx.geometry
-    )
-    grad_bias_or_none = grad_bias if ctx.needs_input_grad[1] else None
-    return grad_qkv, grad_bias_or_none, grad_table, None, None, None, None
+    *tensors, logit_scales = ctx.saved_tensors
+    *grads, grad_scales = attention_backward(grad_out, *tensors, *ctx.geometry, logit_scales)
+    grads += [None] * len(ctx.geometry) + [grad_scales]
+    # torch lists no argument that was left at its default.
+    return tuple(g if need else None for g, need in zip(grads, ctx.needs_input_grad, strict=False))
 
 
 if HAS_CUSTOM_OPS:  # on an older torch, `check_installed` refuses the backend
@@ -111,3 +117,9 @@ if HAS_CUSTOM_OPS:  # on an older torch, `check_installed` refuses the backend
     _backward.register_fake(_backward_shapes)
     _forward.register_autograd(_differentiate, setup_context=_save)
     attention_forward, attention_backward = _forward, _backward
+
+    # What a launch is on `meta` tensors: it does nothing, and a dispatch mode can count it.
+    torch.library.define(
+        "swin_dense::triton_launch", "(str kernel, Tensor[] tensors, int flops) -> ()"
+    )
+    torch.library.impl("swin_dense::triton_launch", "meta", lambda kernel, tensors, flops: None)

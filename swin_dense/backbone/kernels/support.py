@@ -33,7 +33,14 @@ def check_installed() -> None:
 
 
 def check_call(
-    qkv: Tensor, qkv_bias: Tensor | None, table: Tensor, heads: int, window: int, shift: int
+    qkv: Tensor,
+    qkv_bias: Tensor | None,
+    table: Tensor,
+    heads: int,
+    window: int,
+    shift: int,
+    scale: float,
+    logit_scales: Tensor | None,
 ) -> None:
     """The kernels trust their arguments: a wrong shape would read other tensors' memory."""
     if qkv.dim() != 4 or heads < 1 or qkv.shape[3] % (3 * heads):
@@ -48,6 +55,8 @@ def check_call(
     check_tensor("table", table, ((2 * window - 1) ** 2, heads), qkv.device)
     if qkv_bias is not None:
         check_tensor("qkv_bias", qkv_bias, qkv.shape[3:], qkv.device)
+    if logit_scales is not None:
+        check_tensor("logit_scales", logit_scales, (heads,), qkv.device)
     check_device(qkv.device)
 
 
@@ -83,7 +92,7 @@ def check_device(device: torch.device) -> None:
 
     if tuple(map(int, triton.__version__.split(".")[:2])) < OLDEST_TRITON:
         raise _needs_triton(f"Triton {triton.__version__}")
-    if device.type == "cpu" and triton.knobs.runtime.interpret:
+    if device.type == "meta" or (device.type == "cpu" and triton.knobs.runtime.interpret):
         return
     if device.type != "cuda" or torch.version.hip:
         raise ConfigError(

@@ -42,3 +42,26 @@ def matmul(a, b, PRECISION: tl.constexpr):
         a = a.to(tl.float32)
         b = b.to(tl.float32)
     return tl.dot(a, b, input_precision=PRECISION)
+
+
+@triton.jit
+def unit_rows(tile):
+    """In fp32, and what each row was multiplied by. That is 0 for a row of zeros, as of padding."""
+    tile = tile.to(tl.float32)
+    length = tl.sqrt(tl.sum(tile * tile, 1))
+    factor = tl.where(length > 0, 1 / tl.maximum(length, 1e-12), 0.0)[:, None]
+    return tile * factor, factor
+
+
+@triton.jit
+def normalised(tile):
+    unit, _ = unit_rows(tile)
+    return unit.to(tile.dtype)
+
+
+@triton.jit
+def normalised_backward(grad, tile):
+    """The gradient of `tile`, and the products of `grad` with the unit rows."""
+    unit, factor = unit_rows(tile)
+    products = grad * unit
+    return (grad - unit * tl.sum(products, 1)[:, None]) * factor, products

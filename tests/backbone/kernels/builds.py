@@ -13,7 +13,6 @@ import torch
 @contextmanager
 def building_for(capability):
     """Launches inside compile and do not run. Yields the list of what each would have run."""
-    import triton
     from triton.backends.compiler import GPUTarget
 
     driver = SimpleNamespace(
@@ -22,26 +21,26 @@ def building_for(capability):
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
     )
     kernels = []
-    run = triton.JITFunction.run
 
-    def compile_only(self, *args, warmup, **kwargs):
-        kernels.append(run(self, *args, warmup=True, **kwargs))
+    def compile_only(kernel, grid, tensors, arguments, flops):
+        kernels.append(kernel.run(*tensors, grid=grid, warmup=True, **arguments))
 
     with (
         mock.patch("triton.runtime.jit.driver", SimpleNamespace(active=driver)),
-        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch("swin_dense.backbone.kernels.launch._announce", compile_only),
     ):
         yield kernels
 
 
-def build(capability, dtype, window, head_dim, size=(2, 20, 30), heads=3, shift=1):
-    """The forward kernel, then the backward ones."""
+def build(capability, dtype, window, head_dim, size=(2, 20, 30), heads=3, shift=1, cosine=False):
+    """Attention's forward kernel, then its backward ones."""
     from swin_dense.backbone.kernels import launch
 
     channels = 3 * heads * head_dim
     qkv = torch.empty(*size, channels, dtype=dtype, device="meta")
     table = torch.empty((2 * window - 1) ** 2, heads, device="meta")
-    arguments = qkv, table.new_empty(channels), table, heads, window, shift, head_dim**-0.5
+    scales = table.new_empty(heads) if cosine else None
+    arguments = qkv, qkv.new_empty(channels), table, heads, window, shift, head_dim**-0.5, scales
     with building_for(capability) as kernels:
         out, log_sums = launch.forward(*arguments)
         launch.backward(out, out, log_sums, *arguments)

@@ -9,7 +9,7 @@ def partition(x, window):
     return x.transpose(2, 3).reshape(batch, -1, window * window, channels)
 
 
-def plain_attention(qkv, qkv_bias, table, heads, window, shift, scale):
+def plain_attention(qkv, qkv_bias, table, heads, window, shift, scale, logit_scales=None):
     batch, height, width, channels = qkv.shape
     rows, columns = height + -height % window, width + -width % window
     filling = qkv.new_zeros(channels) if qkv_bias is None else qkv_bias
@@ -17,6 +17,10 @@ def plain_attention(qkv, qkv_bias, table, heads, window, shift, scale):
     padded[:, :height, :width] = qkv
     tokens = partition(padded.roll((-shift, -shift), (1, 2)), window)
     q, k, v = tokens.unflatten(3, (3, heads, -1)).permute(3, 0, 1, 4, 2, 5)
+
+    if logit_scales is not None:
+        q, k = (torch.nn.functional.normalize(x, dim=-1) for x in (q, k))
+        scale = logit_scales[:, None, None]
 
     places = torch.cartesian_prod(torch.arange(window), torch.arange(window)).to(qkv.device)
     dy, dx = (places[:, None] - places[None] + window - 1).unbind(2)
@@ -44,17 +48,19 @@ def random_inputs(size, heads, head_dim, window, dtype=torch.float32, device="cp
     return qkv, qkv_bias, table, torch.randn(*size, channels).to(device, dtype)
 
 
-def results(attention, qkv, qkv_bias, table, grad_out, *geometry):
+def results(attention, qkv, qkv_bias, table, grad_out, *geometry, logit_scales=None):
     """The output and every gradient, by name."""
-    leaves = dict(qkv=qkv, qkv_bias=qkv_bias, table=table)
+    leaves = dict(qkv=qkv, qkv_bias=qkv_bias, table=table, logit_scales=logit_scales)
     leaves = {name: x.detach().requires_grad_() for name, x in leaves.items() if x is not None}
-    out = attention(leaves["qkv"], leaves.get("qkv_bias"), leaves["table"], *geometry)
+    arguments = leaves["qkv"], leaves.get("qkv_bias"), leaves["table"], *geometry
+    out = attention(*arguments, leaves.get("logit_scales"))
     out.backward(grad_out)
     return {"out": out.detach()} | {name: leaf.grad for name, leaf in leaves.items()}
 
 
-def exact_results(inputs, *geometry):
-    return results(plain_attention, *(x if x is None else x.double() for x in inputs), *geometry)
+def exact_results(inputs, *geometry, logit_scales=None):
+    *inputs, scales = (x if x is None else x.double() for x in (*inputs, logit_scales))
+    return results(plain_attention, *inputs, *geometry, logit_scales=scales)
 
 
 # Of each tensor's largest value. The interpreter truncates to bf16, where a GPU rounds.

@@ -35,8 +35,14 @@ def test_output_and_gradients(dtype, size, heads, head_dim, window, shift):
 
 @interpreted
 def test_programs_that_sweep_tiles_and_several_windows():
-    with mock.patch("swin_dense.backbone.kernels.launch.INTERPRETER_PROCESSORS", 1):
-        check_attention("cpu", torch.float32, (3, 5, 4), 1, 16, 6, 3)
+    with mock.patch.dict("swin_dense.backbone.kernels.launch.PROCESSORS", cpu=1):
+        check_attention("cpu", torch.float32, (3, 5, 4), 1, 64, 6, 3)
+
+
+@pytest.mark.parametrize(("head_dim", "window"), [(16, 4), (64, 6)], ids=["one tile", "two"])
+@interpreted
+def test_cosine_attention(head_dim, window):
+    check_attention("cpu", torch.float32, (1, 6, 5), 2, head_dim, window, 2, cosine=True)
 
 
 @interpreted
@@ -100,7 +106,7 @@ def test_offsets_past_two_to_the_31(tmp_path):
         mock.patch(f"{package}.backward.range", last_window_only, create=True),
     ):
         out, log_sums = attention_forward(*arguments)
-        grad_qkv, _, _ = attention_backward(as_last_image(grad_out), out, log_sums, *arguments)
+        grad_qkv, *_ = attention_backward(as_last_image(grad_out), out, log_sums, *arguments)
     expected = exact_results(inputs, *geometry)
     actual = {"out": out[-1:], "qkv": grad_qkv[-1:]}
     assert_all_close(actual, {name: expected[name] for name in actual}, 4e-3)

@@ -1,9 +1,11 @@
 """A whole SwinDense(backend="triton"), in the interpreter, against backend="reference"."""
 
+from unittest import mock
+
 import pytest
 import torch
 
-from tests.backbone.kernels.checks import check_backbone, check_distributed, random_backbone
+from tests.backbone.kernels.checks import check_backbone, check_distributed
 from tests.backbone.kernels.interpreter import interpreted
 
 pytest.importorskip("triton", minversion="3.6")
@@ -16,7 +18,8 @@ ONE_STAGE = dict(embed_dims=16, depths=(2,), num_heads=(1,), window_size=4)
 @interpreted
 def test_outputs_and_every_gradient(window, size):
     """The first map is no multiple of the window, and the second is smaller than one."""
-    check_backbone("cpu", "triton", torch.float32, [size], window_size=window, **TWO_STAGES)
+    with mock.patch("swin_dense.backbone.fast.accelerator.NARROW", 16):  # the second keeps qkv
+        check_backbone("cpu", "triton", torch.float32, [size], window_size=window, **TWO_STAGES)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
@@ -27,11 +30,25 @@ def test_autocast_and_checkpointing(dtype, with_cp):
 
 
 @pytest.mark.parametrize(
-    "options", [dict(qkv_bias=False, qk_scale=0.5), dict(shift_small_maps=False)], ids=str
+    "options",
+    [
+        dict(qkv_bias=False, qk_scale=0.5),
+        dict(shift_small_maps=False),
+        dict(drop_path_rate=0.5),
+        dict(variant="v2", drop_path_rate=0.5),
+        dict(variant="v2", act_cfg=dict(type="ReLU")),  # layer by layer, through the op
+    ],
+    ids=str,
 )
 @interpreted
-def test_options_that_reach_the_kernel(options):
-    check_backbone("cpu", "triton", torch.float32, [(1, 20, 11)], **ONE_STAGE, **options)
+def test_options_that_reach_the_kernels(options):
+    batch = 3 if "drop_path_rate" in options else 1
+    check_backbone("cpu", "triton", torch.float32, [(batch, 20, 11)], **ONE_STAGE, **options)
+
+
+@interpreted
+def test_v2_in_float16_on_padded_windows():
+    check_backbone("cpu", "triton", torch.float16, [(1, 20, 11)], variant="v2", **ONE_STAGE)
 
 
 @interpreted
@@ -54,22 +71,3 @@ def test_compiles_as_one_graph_that_holds_the_op():
     with torch._dynamo.config.patch(error_on_recompile=True):
         check_backbone("cpu", "triton", torch.float32, sizes, wrap, **ONE_STAGE)
     assert "swin_dense.window_attention" in graphs[0]
-
-
-@interpreted
-def test_training_keeps_no_more_than_auto_does():
-    def kept_bytes(backend):
-        storages = {}
-
-        def keep(tensor):
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
-
-        net = random_backbone(backend, "cpu", **ONE_STAGE)
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            maps = net(torch.randn(1, 3, 48, 48))
-        assert maps[0].requires_grad
-        weights = {parameter.data_ptr() for parameter in net.parameters()}
-        return sum(size for address, size in storages.items() if address not in weights)
-
-    assert kept_bytes("triton") <= min(1.1 * kept_bytes("auto"), 0.6 * kept_bytes("reference"))

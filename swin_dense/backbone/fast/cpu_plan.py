@@ -1,4 +1,4 @@
-"""Padding, shift and partition worked out once per size, as indices."""
+"""For the CPU: padding, shift and partition worked out once per size, as indices."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -38,10 +38,6 @@ class Tile:
             tokens.index_copy_(0, self.rows, values)
 
 
-# For attention that finds the windows by itself.
-WHOLE_BATCH = Tile(None, 0, torch.empty(0, device=_CPU), None, None, None)
-
-
 @dataclass(frozen=True)
 class Plan:
     tiles: tuple[Tile, ...]
@@ -50,21 +46,19 @@ class Plan:
 
 
 @lru_cache(maxsize=CACHED_PLANS)
-def window_plan(
-    shape: tuple[int, int, int], window: int, shift: int, tile_tokens: int, device: torch.device
-) -> Plan:
+def window_plan(shape: tuple[int, int, int], window: int, shift: int, tile_tokens: int) -> Plan:
     """Cuts a (B, H, W) batch into tiles of about `tile_tokens` tokens."""
     # Tensors made in inference mode could not be saved for a later backward pass.
     with torch.inference_mode(False):
         rows, kinds = _windows(shape, window, shift)
         count = min(-(-rows.numel() // tile_tokens), len(rows))
         if count == 1:
-            tiles = [_whole_batch(rows, kinds, device)]
+            tiles = [_whole_batch(rows, kinds)]
         else:
             parts = zip(rows.tensor_split(count), kinds.tensor_split(count), strict=True)
-            tiles = [_tile(*part, device) for part in parts]
-        masks = shift_mask(2 * window, 2 * window, window, shift, device)[1:, None]
-        return Plan(tuple(tiles), relative_index(window, device), masks)
+            tiles = [_tile(*part) for part in parts]
+        masks = shift_mask(2 * window, 2 * window, window, shift, _CPU)[1:, None]
+        return Plan(tuple(tiles), relative_index(window, _CPU), masks)
 
 
 def _windows(shape: tuple[int, int, int], window: int, shift: int) -> tuple[Tensor, Tensor]:
@@ -84,24 +78,23 @@ def _windows(shape: tuple[int, int, int], window: int, shift: int) -> tuple[Tens
     return rows.index_select(0, order), kinds[order]
 
 
-def _tile(rows: Tensor, kinds: Tensor, device: torch.device) -> Tile:
-    rows, mask_kinds = rows.flatten(), kinds[kinds >= 0].to(device)
+def _tile(rows: Tensor, kinds: Tensor) -> Tile:
+    rows, mask_kinds = rows.flatten(), kinds[kinds >= 0]
     sources = slots = padding = None
     if rows.min() < 0:
         real = rows >= 0
-        sources = (real.cumsum(0) - 1).clamp_min(0).to(device)
-        slots, padding = real.nonzero()[:, 0].to(device), (~real).nonzero()[:, 0].to(device)
+        sources = (real.cumsum(0) - 1).clamp_min(0)
+        slots, padding = real.nonzero()[:, 0], (~real).nonzero()[:, 0]
         rows = rows[real]
     unmasked = len(kinds) - len(mask_kinds)
-    return Tile(rows.to(device), unmasked, mask_kinds, sources, slots, padding)
+    return Tile(rows, unmasked, mask_kinds, sources, slots, padding)
 
 
-def _whole_batch(rows: Tensor, kinds: Tensor, device: torch.device) -> Tile:
+def _whole_batch(rows: Tensor, kinds: Tensor) -> Tile:
     """The tokens stay in the map's order, and only attention gathers them."""
-    rows, mask_kinds = rows.flatten(), kinds[kinds >= 0].to(device)
-    padding = (rows < 0).nonzero()[:, 0].to(device)
-    tokens, rows = len(rows) - len(padding), rows.to(device)
-    slots = rows.new_empty(tokens + 1)  # the spare entry takes the padding's -1
-    slots[rows] = torch.arange(len(rows), device=device)
+    rows, mask_kinds = rows.flatten(), kinds[kinds >= 0]
+    padding = (rows < 0).nonzero()[:, 0]
+    slots = rows.new_empty(len(rows) - len(padding) + 1)  # the spare entry takes the padding's -1
+    slots[rows] = torch.arange(len(rows), device=_CPU)
     unmasked = len(kinds) - len(mask_kinds)
     return Tile(None, unmasked, mask_kinds, rows.clamp_min(0), slots[:-1], padding)

@@ -7,6 +7,8 @@ from torch import Tensor
 
 from ...ops import matmul
 
+Backward = Callable[[Tensor], Tensor]  # from the gradient of an output to that of its input
+
 
 class Sum:
     """A parameter, and its gradient as it adds up over tiles, in float32 at least."""
@@ -49,8 +51,8 @@ class Linear:
             return matmul.linear_add(x, self.weight, self.bias, residual)
         return torch.addcmul(residual, self(x), gate)
 
-    def backward(self, grad: Tensor, x: Tensor, gate: Tensor | None = None) -> Tensor:
-        grad = (grad if gate is None else grad * gate).to(self.dtype)
+    def backward(self, grad: Tensor, x: Tensor) -> Tensor:
+        grad = grad.to(self.dtype)
         total = self.grad_weight.value
         if total is not None and total.dtype == self.dtype and not matmul.suits_onednn(grad):
             total.addmm_(grad.t(), x.to(self.dtype))
@@ -68,11 +70,9 @@ class Norm:
         self.weight, self.bias = weight.parameter, bias.parameter
 
     def __call__(self, x: Tensor) -> Tensor:
-        if x.device.type != "cpu":  # only the CPU's kernel takes half inputs with float weights
-            x = x.to(self.weight.dtype)
         return torch.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
 
-    def replay(self, x: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+    def replay(self, x: Tensor) -> tuple[Tensor, Backward]:
         """The output again, and a function from its gradient to that of `x`."""
         weight, bias, dtype = self.weight, self.bias, x.dtype
         x = x.to(weight.dtype)

@@ -1,0 +1,120 @@
+"""The steps of an accelerator's block by the Triton kernels. Importing this imports Triton."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels import launch, rows
+from ..kernels.support import check_call, check_device, check_tensor
+from .accelerator import JoinGradients, Norm
+from .settings import Settings, Weights
+
+TILE_NUMBERS = 2048  # 16 for each thread
+FEWEST_ROWS = 16  # for each program that writes partial sums, or those would outweigh the rows
+
+
+class TritonSteps:
+    """The kernels are launched directly: the registered op would cost the host as much again."""
+
+    def __init__(self, settings: Settings, device: torch.device) -> None:
+        self.settings = settings
+        check_device(device)
+        self.programs = launch.most_programs(device)
+
+    def join(self, x: Tensor, branch: Any, gate: Any, norm: Norm | None) -> tuple[Tensor, Any]:
+        if branch is None and norm is None:
+            return x, None
+        weight, bias, eps = norm or (None, None, 0.0)
+        shapes = ("x", x, x.shape), ("a branch", branch, x.shape), ("a norm", weight, x.shape[1:])
+        for name, tensor, shape in shapes:
+            if tensor is not None:
+                check_tensor(name, tensor, shape, x.device)
+        stream = None if branch is None else torch.empty_like(x)
+        feed = self._feed_like(x) if norm and not self.settings.post_norm else None
+        tile = _tile(x.shape[1])
+        launch.run(
+            rows.join_kernel,
+            (-(-x.shape[0] // tile["ROWS"]),),
+            (x, branch, gate, weight, bias, stream, feed),
+            dict(tile, **self._join_arguments(x, eps)),
+        )
+        return x if stream is None else stream, feed
+
+    def join_backward(
+        self, grad: Tensor, grad_feed: Any, normalised: Any, gate: Any, norm: Any, branch: bool
+    ) -> JoinGradients:
+        if norm is None and not branch:
+            return JoinGradients(grad + grad_feed, None, None, None, None, None)
+        weight, bias, eps = norm or (None, None, 0.0)
+        of_stream = None if grad_feed is None else torch.empty_like(grad)
+        of_branch = self._feed_like(grad) if branch else None
+        feed = self._feed_like(grad) if norm and not self.settings.post_norm else None
+        tile = _tile(grad.shape[1])
+        programs = self._summing_programs(grad.shape[0], tile["ROWS"], 1)
+        sums = grad.new_empty((programs, 3, grad.shape[1]), dtype=torch.float32)
+        launch.run(
+            rows.join_backward_kernel,
+            (programs,),
+            (grad, grad_feed, normalised, gate, weight, bias, of_stream, of_branch, feed, sums),
+            dict(tile, **self._join_arguments(grad, eps)),
+        )
+        stream = grad if of_stream is None else of_stream
+        return JoinGradients(stream, of_branch, *sums.sum(0).unbind(), feed)
+
+    def gelu_backward(self, grad: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        (tokens, width), columns = hidden.shape, 128
+        across, tile_rows = -(-width // columns), TILE_NUMBERS // columns
+        programs = self._summing_programs(tokens, tile_rows, across)
+        activation = torch.empty_like(hidden)
+        sums = grad.new_empty((programs, width), dtype=torch.float32)
+        launch.run(
+            rows.gelu_backward_kernel,
+            (programs, across),
+            (grad, hidden, grad, activation, sums),
+            dict(tokens=tokens, width=width, ROWS=tile_rows, COLUMNS=columns),
+        )
+        return grad, sums.sum(0), activation
+
+    def to_windows(self, tokens: Tensor) -> Tensor:
+        """The attention kernels find the windows themselves."""
+        return tokens
+
+    from_windows = to_windows
+
+    def attend(self, qkv: Tensor, weights: Weights) -> tuple[Tensor, tuple[Tensor, ...]]:
+        arguments = self._attention_arguments(qkv, weights)
+        check_call(*arguments)
+        out, log_sums = launch.forward(*arguments)
+        return out.view(len(qkv), -1), (out, log_sums)
+
+    def attend_backward(self, grad: Tensor, qkv: Tensor, weights: Weights, *kept: Tensor) -> Any:
+        out, log_sums = kept
+        grad_qkv, of_padding, table, logit_scales = launch.backward(
+            grad, out, log_sums, *self._attention_arguments(qkv, weights)
+        )
+        grad_qkv = grad_qkv.view(qkv.shape)
+        qkv_bias = of_padding.add_(grad_qkv.sum(0, dtype=torch.float32))
+        return out.view(grad.shape), grad_qkv, qkv_bias, table, logit_scales
+
+    def _attention_arguments(self, qkv: Tensor, w: Weights) -> tuple:
+        s = self.settings
+        geometry = s.heads, s.window, s.shift, s.scale
+        return qkv.view(*s.shape, -1), w.qkv_bias, w.table, *geometry, w.logit_scales
+
+    def _join_arguments(self, x: Tensor, eps: float) -> dict[str, Any]:
+        (_, height, width), post_norm = self.settings.shape, self.settings.post_norm
+        return dict(tokens=x.shape[0], per_image=height * width, eps=eps, POST_NORM=post_norm)
+
+    def _feed_like(self, x: Tensor) -> Tensor:
+        return torch.empty_like(x, dtype=self.settings.dtype)
+
+    def _summing_programs(self, tokens: int, tile_rows: int, across: int) -> int:
+        return max(1, min(-(-tokens // max(tile_rows, FEWEST_ROWS)), self.programs // across))
+
+
+def _tile(width: int) -> dict[str, int]:
+    """Whole rows, as a norm needs them."""
+    columns = 1 << (width - 1).bit_length()
+    warps = min(max(4, 4 * columns // TILE_NUMBERS), 32)
+    return dict(WIDTH=width, COLUMNS=columns, ROWS=max(1, TILE_NUMBERS // columns), num_warps=warps)

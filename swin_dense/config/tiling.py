@@ -47,10 +47,10 @@ def _tiled(dataset: dict[str, Any], cfg: Config) -> dict[str, Any]:
     if "datasets" in dataset:
         return {**dataset, "datasets": [_tiled(each, cfg) for each in dataset["datasets"]]}
     if "dataset" in dataset:
-        if dataset.get("pipeline"):
+        if type_name(dataset) != "RepeatDataset":
             raise ConfigError(
-                f"{option('tile')} cannot be used with {type_name(dataset)}, which mixes and "
-                "resizes whole images. Give the config a plain dataset."
+                f"{option('tile')} cannot be used with {type_name(dataset)}, which works on "
+                "whole images. Give the config a plain dataset."
             )
         return {**dataset, "dataset": _tiled(dataset["dataset"], cfg)}
     steps = [

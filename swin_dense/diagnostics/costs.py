@@ -41,8 +41,8 @@ def count_costs(cfg: Config, size: tuple[int, int]) -> list[PartCost]:
     The model takes its textbook form, in which padded tokens are computed like any other.
     """
     model = _build_without_weights(cfg)
-    bands = cfg.model.backbone.get("in_channels", 3)
-    features: Any = torch.empty(1, bands, size[1], size[0], device="meta")
+    channels = cfg.model.backbone.get("in_channels", 3)
+    features: Any = torch.empty(1, channels, size[1], size[0], device="meta")
     costs = []
     for name, part in _parts(model):
         parameters = sum(parameter.numel() for parameter in part.parameters())
@@ -56,6 +56,8 @@ def count_costs(cfg: Config, size: tuple[int, int]) -> list[PartCost]:
         else:
             multiply_adds = None
         costs.append(PartCost(name, parameters, multiply_adds))
+    for name, parameter in model.named_parameters(recurse=False):  # as DINO's level embedding
+        costs.append(PartCost(name, parameter.numel(), 0))
     return costs
 
 

@@ -109,7 +109,9 @@ def remap_in_place(state_dict: MutableMapping[str, Any], prefix: str, net: Any) 
     ours = parsed.backbone | parsed.strays | parsed.others
     # Our own keys without the tables are only a part of a state dict, as strict=False allows.
     if parsed.windows or (parsed.variant == "v2" and parsed.layout is not NATIVE):
-        ours |= _coordinates_for(net, parsed, "the state dict")
+        device = next(iter(theirs.values())).device  # assign=True takes tensors where they lie
+        tables = _coordinates_for(net, parsed, "the state dict")
+        ours |= {key: table.to(device) for key, table in tables.items()}
     if "absolute_pos_embed" in ours and net.absolute_pos_embed is not None:
         shape = net.absolute_pos_embed.shape
         ours["absolute_pos_embed"] = embedding_as_grid(ours["absolute_pos_embed"], shape)

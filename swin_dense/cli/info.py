@@ -61,9 +61,9 @@ def _print_published(name: str) -> None:
     from ..weights import PUBLISHED
 
     if (model := PUBLISHED.get(name)) is None:
-        print("\nNobody has published weights for it.")
+        print("\nNo published weights are known for it.")
         return
-    checked = f"SHA-256 begins {model.sha256}" if model.sha256 else "no hash is published"
+    checked = f"SHA-256 begins {model.sha256}" if model.sha256 else "no hash is known"
     print(f"\nPublished weights, by {model.publisher}")
     print(f"  source   {model.source} ({checked})")
     print(f"  licence  {model.licence}; the terms of {model.dataset} may also apply")

@@ -165,7 +165,7 @@ def published_model(name: str) -> Published:
         dataset = name.rpartition("_")[2]
         others = ", ".join(other for other in PUBLISHED if other.endswith(dataset))
         raise WeightsError(
-            f"Nobody has published weights for {name}. Train it, or take one of these: {others}."
+            f"No published weights are known for {name}. Train it, or take one of: {others}."
         )
     return PUBLISHED[name]
 

@@ -1,5 +1,6 @@
 """From a path, a folder, a hub id, a URL or a shipped config's name to a file on this machine."""
 
+import difflib
 import math
 import os
 import re
@@ -9,7 +10,7 @@ from ..errors import WeightsError
 from ..messages import option
 from .downloads import HUB_FILES, from_hub, from_url
 from .files import read_file
-from .published import published_config, published_model
+from .published import PUBLISHED, published_config, published_model
 
 SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".safetensors", ".tar")
 
@@ -45,9 +46,11 @@ def find_checkpoint(source: str | os.PathLike[str]) -> Path:
                 f"Cannot fetch {source}: only http(s) URLs and hub ids are downloaded. "
                 "Copy the file to this machine and give its path."
             )
+    close = difflib.get_close_matches(os.fspath(source), PUBLISHED, n=1, cutoff=0.8)
     raise WeightsError(
         f"{source} does not exist. Give a weights file, a work folder, a URL, a hub id (such as "
         "microsoft/swin-tiny-patch4-window7-224), or a shipped config's name."
+        + (f" Did you mean {close[0]}?" if close else "")
     )
 
 

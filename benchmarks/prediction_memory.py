@@ -8,6 +8,7 @@ With `--untrained whole`, CHECKPOINT is a shipped config's name, and its weights
 """
 
 import argparse
+import copy
 import json
 import sys
 import tempfile
@@ -57,6 +58,7 @@ def write_untrained(path: Path, config: str, classes: int, minimal: bool) -> Non
     from swin_dense.config.files import load_config
     from swin_dense.config.model import set_num_classes
     from swin_dense.config.slim import slim
+    from swin_dense.config.walk import nodes
     from swin_dense.tasks import task_for
     from swin_dense.weights import write_checkpoint
 
@@ -64,10 +66,15 @@ def write_untrained(path: Path, config: str, classes: int, minimal: bool) -> Non
     set_num_classes(cfg.model, classes)
     if minimal:
         slim(cfg)
+        for part in nodes(cfg.model):  # a patch of 32 pixels makes every level 8 times as coarse
+            for key in {"strides", "featmap_strides"} & part.keys():
+                part[key] = [8 * stride for stride in part[key]]
+            if "scales" in part:
+                part["scales"] = [scale / 8 for scale in part["scales"]]
         cfg.model.backbone.update(patch_size=32, strides=(32, 2, 2, 2))
     torch.manual_seed(0)
     with DefaultScope.overwrite_default_scope(cfg.default_scope):
-        model = MODELS.build(cfg.to_dict()["model"])
+        model = MODELS.build(copy.deepcopy(cfg.model))
     for weight in (weight for weight in model.parameters() if weight.ndim > 1):
         torch.nn.init.kaiming_normal_(weight)  # or one class wins everywhere
     names = [f"class {label}" for label in range(classes)]

@@ -24,6 +24,8 @@ from .outlines import Shape, exact_outline
 
 BLOCK = 2048  # rows, or rows and columns, that are worked on at a time
 _LONGEST_EDGE = 256  # pixels; a straight edge on the raster is a curve in degrees
+_WGS84 = "EPSG:4326"
+_DECIMALS = 9  # a tenth of a millimetre
 
 Feature = tuple[Shape, int, float]  # the outline in pixels, the label and the score
 
@@ -58,29 +60,33 @@ def require_longitudes(raster: Raster | None, name: str) -> None:
 
 def write_geojson(file: IO[bytes], result: Detections | Segmentation, raster: Raster) -> int:
     """By RFC 7946: in WGS 84, outer rings anticlockwise, cut at the antimeridian. Counts them."""
-    crs, transform = raster.georeference["crs"], raster.georeference["transform"]
-    matrix = np.reshape(transform[:6], (2, 3))
     found = _objects(result) if isinstance(result, Detections) else _regions(result)
     file.write(b'{"type": "FeatureCollection", "features": [')
     count = 0
     while chunk := list(islice(found, 256)):
-        outlines = shapely.segmentize([feature[0] for feature in chunk], _LONGEST_EDGE)
-        placed = shapely.transform(outlines, lambda xy: xy @ matrix[:, :2].T + matrix[:, 2])
-        geometries = warp.transform_geom(crs, "EPSG:4326", list(placed), precision=9)
-        for geometry, (_, label, score) in zip(geometries, chunk, strict=True):
-            feature = {
-                "type": "Feature",
-                "properties": {
-                    "class": result.class_names[label],
-                    "label": label,
-                    "score": round(score, 4),
-                },
-                "geometry": orient(shapely.geometry.shape(geometry)).__geo_interface__,
-            }
-            file.write((b",\n" if count else b"\n") + encoded(feature))
+        shapes = _in_degrees([feature[0] for feature in chunk], **raster.georeference)
+        for shape, (_, label, score) in zip(shapes, chunk, strict=True):
+            facts = {"class": result.class_names[label], "label": label, "score": round(score, 4)}
+            file.write(b",\n" if count else b"\n")
+            file.write(b'{"type": "Feature", "properties": %b, ' % encoded(facts))
+            file.write(b'"geometry": %b}' % shapely.to_geojson(orient(shape)).encode())
             count += 1
     file.write(b"\n]}\n")
     return count
+
+
+def _in_degrees(outlines: list[Shape], crs: Any, transform: Any) -> Iterator[Shape]:
+    def degrees(points: np.ndarray) -> np.ndarray:
+        return np.transpose(warp.transform(crs, _WGS84, *points.T)).round(_DECIMALS)
+
+    matrix = np.reshape(transform[:6], (2, 3))
+    outlines = shapely.segmentize(outlines, _LONGEST_EDGE)
+    placed = shapely.transform(outlines, lambda points: points @ matrix[:, :2].T + matrix[:, 2])
+    for before, shape in zip(placed, shapely.transform(placed, degrees), strict=True):
+        west, _, east, _ = shape.bounds
+        if east - west > 180:  # GDAL cuts it, at many times the cost
+            shape = shapely.geometry.shape(warp.transform_geom(crs, _WGS84, before))
+        yield shape
 
 
 def _objects(found: Detections) -> Iterator[Feature]:

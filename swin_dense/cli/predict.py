@@ -68,8 +68,10 @@ def run(args: argparse.Namespace) -> None:
     done = 0
 
     def on_error(path: str, error: DataError) -> None:
-        errors.append({"file": path, "error": str(error)})
-        tqdm.write(f"error: {error}", file=sys.stderr)
+        entry = {"file": path, "error": str(error)}
+        if entry not in errors[-1:]:  # not for each frame of a video
+            errors.append(entry)
+            tqdm.write(f"error: {error}", file=sys.stderr)
 
     def on_tile(tile: int, tiles: int) -> None:
         progress.show(done + tile / tiles, f"tile {tile}/{tiles}")
@@ -83,7 +85,7 @@ def run(args: argparse.Namespace) -> None:
                 progress.show(done + result.frame / total, f"frame {result.frame + 1}/{total}")
             yield result
 
-    files = find_inputs(args.inputs, on_error, flat=args.save_labels in _DATASETS)
+    files = find_inputs(args.inputs, on_error, args.out if args.save_labels in _DATASETS else None)
     if not files:
         raise DataError("There is no image to predict on.")
     out = OutputFolder(args.out, files, pictures=not args.no_pictures, save_labels=args.save_labels)

@@ -20,6 +20,7 @@ from .reading import is_tiff, naming_faults
 
 MAX_RASTER_PIXELS = 4_000_000_000  # COCO's run lengths have 32 bits
 
+_TRANSFORM_TAGS = {33922, 34264}  # GeoTIFF's tie points and matrix
 _OVERVIEW_ROWS = 256  # are made at a time
 
 _log = logging.getLogger("swin_dense")
@@ -63,20 +64,22 @@ class Raster:
         return pixels if channels is None else match_channels(pixels, channels, self.path), nodata
 
     def overview(self, max_side: int) -> np.ndarray:
-        """Every n-th pixel, for a picture."""
+        """Every n-th pixel, for a picture. Those without data are black."""
         step, height = ceil(max(self.size) / max_side), self.size[0]
         tops = range(0, height, _OVERVIEW_ROWS * step)
-        strips = (self.read(slice(top, min(top + tops.step, height)), None)[0] for top in tops)
-        return np.concatenate([strip[::step, ::step].copy() for strip in strips])
+        strips = []
+        for top in tops:
+            pixels, nodata = self.read(slice(top, min(top + tops.step, height)), None)
+            strips.append(pixels[::step, ::step].copy())
+            if nodata is not None:
+                strips[-1][nodata[::step, ::step]] = 0
+        return np.concatenate(strips)
 
 
 def open_raster(path: Path) -> Raster | None:
     """None for an ordinary image, which `read_image` decodes."""
     with naming_faults(path):
-        if not is_tiff(path):
-            return None
-        if find_spec("rasterio") is None:
-            _warn_if_georeferenced(path)
+        if not (is_tiff(path) and _needs_rasterio(path) and _has_rasterio()):
             return None
         with _opened(path) as file:
             if file.subdatasets:  # pages, which `read_image` takes for channels
@@ -100,23 +103,32 @@ def open_raster(path: Path) -> Raster | None:
 def _opened(path: Path) -> Iterator[Any]:
     import rasterio
 
-    # Not `catch_warnings`, which is not safe in threads.
-    warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
     with rasterio.open(path.absolute(), driver="GTiff") as file:
         yield file
 
 
-def _warn_if_georeferenced(path: Path) -> None:
+def _needs_rasterio(path: Path) -> bool:
+    if find_spec("tifffile") is None:
+        return False  # `read_image` gives the remedy
     import tifffile
 
     with tifffile.TiffFile(path) as tiff:
-        if tiff.is_geotiff:
-            _warn_once()
+        page = tiff.pages.first
+        if page.is_geotiff or _TRANSFORM_TAGS & {tag.code for tag in page.tags}:
+            return True
+        if page.imagelength * page.imagewidth > MAX_PIXELS:
+            warnings.filterwarnings("ignore", "Dataset has no geotransform|The given matrix is")
+            return True
+    return path.with_suffix(".tfw").exists() or Path(f"{path}.aux.xml").exists()
 
 
-@cache
-def _warn_once() -> None:
+@cache  # so that it warns once
+def _has_rasterio() -> bool:
     try:
-        require_extra("geo", "Keeping a GeoTIFF's place on the map", "rasterio")
+        require_extra(
+            "geo", "Keeping a TIFF's place on the map, or reading a huge one,", "rasterio"
+        )
     except InstallationError as error:
         _log.warning(error)
+        return False
+    return True

@@ -40,16 +40,19 @@ def holds_predictions(folder: Path) -> bool:
         return False
 
 
-def find_inputs(inputs: Sequence[Path], on_error: OnError, flat: bool = False) -> list[InputFile]:
+def find_inputs(
+    inputs: Sequence[Path], on_error: OnError, dataset: Path | None = None
+) -> list[InputFile]:
     """Each file once, in the inputs' order. `on_error(path, error)` hears of the unusable.
 
-    Names mirror the paths below the folder that all inputs share; if `flat`, without subfolders.
+    Names mirror the paths below the folder that all inputs share. If they are for a
+    `dataset` to be written, they have no subfolders, and that folder is not searched.
     """
     found: dict[str, str] = {}
     folders = []
     for given in inputs:
         if given.is_dir():
-            paths = list(_files_below(given, on_error))
+            paths = list(_files_below(given, on_error, dataset))
             if not paths:
                 kinds = "JPEG, PNG, TIFF, BMP or WebP image, and no video"
                 on_error(str(given), DataError(f"{given} holds no {kinds}."))
@@ -73,7 +76,7 @@ def find_inputs(inputs: Sequence[Path], on_error: OnError, flat: bool = False) -
     for videos in (False, True):  # their results have different suffixes
         paths = [path for path in found if is_video(path) == videos]
         parts = (Path(path).relative_to(root).parts for path in paths)
-        relative = [PurePosixPath(("_" if flat else "/").join(each)) for each in parts]
+        relative = [PurePosixPath(("_" if dataset else "/").join(each)) for each in parts]
         names.update(zip(paths, _distinct_names(relative), strict=True))
     return [InputFile(given, names[path]) for path, given in found.items()]
 
@@ -85,11 +88,11 @@ def _absolute(path: str | Path) -> str:
     return str(Path(*parts[:climb]).resolve().joinpath(*parts[climb:]))
 
 
-def _files_below(top: Path, on_error: OnError) -> Iterator[str]:
+def _files_below(top: Path, on_error: OnError, skip: Path | None) -> Iterator[str]:
     def unlisted(error: OSError) -> None:
         on_error(error.filename, DataError(f"{error.filename} cannot be listed: {error.strerror}."))
 
-    seen: set[Path] = set()
+    seen = {skip.resolve()} - {top.resolve()} if skip else set()
     unread: Counter[str] = Counter()
     for name, folders, files in os.walk(top, onerror=unlisted, followlinks=True):
         folder = Path(name)

@@ -143,9 +143,10 @@ def _from_array(array: np.ndarray, pixel_type: str | None) -> Pixels:
             f"The image array's shape is {array.shape}, with the channels first. "
             "Put them last: array.transpose(1, 2, 0)."
         )
-    if array.dtype.kind != "f" and pixel_type in ("uint8", "uint16") and array.dtype.itemsize > 1:
-        narrowed = array.astype(pixel_type, copy=False)
-        if array.dtype != np.uint16 and (narrowed == array).all():  # Python's ints make int64
+    other_integers = array.dtype.kind != "f" and array.dtype not in (np.uint8, np.uint16)
+    if other_integers and pixel_type in ("uint8", "uint16"):
+        narrowed = array.astype(pixel_type)
+        if (narrowed == array).all():  # Python's ints make int64 arrays
             array = narrowed
     return split_nodata(array, None)
 

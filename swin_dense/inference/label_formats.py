@@ -1,5 +1,8 @@
 """Predictions as a dataset to correct in a labelling tool: `images/`, and labels in its format."""
 
+import csv
+import io
+import re
 import shutil
 import tempfile
 from collections import Counter
@@ -43,7 +46,12 @@ class LabelWriter:
         raise NotImplementedError
 
     def finish(self) -> None:
-        self._write("classes.txt", "".join(f"{name}\n" for name in self._names).encode())
+        text = io.StringIO()
+        if all(re.search(r"\d", name) for name in self._names):  # or `30 km/h` reads as a value
+            csv.writer(text).writerows([("value", "name"), *enumerate(self._names)])
+        else:
+            text.writelines(f"{name}\n" for name in self._names)
+        self._write("classes.txt", text.getvalue().encode())
 
     def _write(self, name: str, content: bytes) -> None:
         with self._own.writing(name) as partial:
@@ -134,7 +142,7 @@ class YoloWriter(LabelWriter):
         self._write(f"labels/train/{image.stem}.txt", "".join(lines).encode())
 
     def finish(self) -> None:
-        super().finish()
+        self._write("classes.txt", "".join(f"{name}\n" for name in self._names).encode())
         settings: dict[str, Any] = dict.fromkeys(
             ("train", "val"), self.image_folder
         )  # Ultralytics needs both

@@ -12,9 +12,10 @@ import numpy as np
 from PIL import Image
 
 from .. import __version__
-from ..errors import ConfigError, OutputError
+from ..errors import ConfigError, DataError, OutputError
 from ..images import MAX_PIXELS
 from ..images.rasters import Raster, open_raster
+from ..images.reading import decode
 from ..messages import option, require_extra
 from ..outputs import OUTPUT_MARKER, OwnFiles, claim_output
 from ..results import Classification, Detections, Result, Segmentation
@@ -32,7 +33,7 @@ class OutputFolder:
     def __init__(
         self, folder: Path, files: Sequence[InputFile], *, pictures: bool, save_labels: str | None
     ) -> None:
-        """Refuses a folder where results would mix with a user's files. Writes nothing yet."""
+        """Refuses a folder where results would mix with a user's files."""
         self._folder, self._files, self._own = folder, files, OwnFiles(folder, "predict")
         self._pictures, self._format = pictures, save_labels
         self._dataset: LabelWriter | None = None
@@ -57,8 +58,6 @@ class OutputFolder:
         if self._format in DATASET_WRITERS:
             writer = DATASET_WRITERS[self._format] if task == "detection" else LabelWriter
             self._dataset = writer(self._own, class_names)
-        if holds_predictions(self._folder) and not self._own.owns(JSON_NAME):
-            self._own.adopt([*_unchanged_files(self._folder), JSON_NAME])
         self._own.require_free(self._planned(task))
         self._own.remove_all()
         if self._dataset is None:
@@ -194,11 +193,15 @@ class OutputFolder:
         folder, remedy = self._folder, f"Give another folder with {option('out')}."
         if folder.exists() and not folder.is_dir():
             raise OutputError(f"{folder} is a file. {remedy}")
+        if holds_predictions(folder) and not self._own.owns(JSON_NAME):
+            self._own.adopt([*_unchanged_files(folder), JSON_NAME])
         # A dataset is replaced whole or not at all: its labels may have been corrected since.
         guarded = []
         if self._format in DATASET_WRITERS:
             guarded = ["."]
-        elif not self._own.is_new and any(map(self._own.owns, self._below("images"))):
+        elif self._own.is_new:
+            guarded = [JSON_NAME, "pictures", "labels"]
+        elif any(map(self._own.owns, self._below("images"))):
             guarded = ["images", "labels", "annotations"]
         written = {(folder / name).resolve() for name in (*guarded, "pictures", "labels")}
         for file in self._files:
@@ -206,16 +209,8 @@ class OutputFolder:
                 raise OutputError(
                     f"{file.path} is an input, but lies where results are written. {remedy}"
                 )
-        if self._own.is_new:
-            ours = set()
-            if holds_predictions(folder):
-                ours = {JSON_NAME, *_unchanged_files(folder)} if guarded else ours
-            else:
-                guarded += [JSON_NAME, "pictures", "labels"]
-        else:
-            ours = {JSON_NAME}
         for name in (name for top in guarded for name in self._below(top)):
-            if name not in ours and not self._own.owns(name):
+            if not self._own.owns(name):
                 raise OutputError(
                     f"{folder / name} is not from `swin-dense predict`, or has been edited since. "
                     + remedy
@@ -238,7 +233,8 @@ def _unchanged_files(folder: Path) -> Iterator[str]:
         for entry in json.loads((folder / JSON_NAME).read_bytes())["images"]:
             if entry.get("picture", "").startswith("pictures/"):
                 yield entry["picture"]
-            with suppress(KeyError, OSError), Image.open(folder / entry["label_map"]) as image:
-                areas = zip(*np.unique(image, return_counts=True), strict=True)
+            with suppress(KeyError, DataError):
+                labels = decode(folder / entry["label_map"]).pixels
+                areas = zip(*np.unique(labels, return_counts=True), strict=True)
                 if list(areas) == [(each["label"], each["pixels"]) for each in entry["regions"]]:
                     yield entry["label_map"]

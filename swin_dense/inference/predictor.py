@@ -72,7 +72,7 @@ class Predictor:
         tile: int | None = None,
         tile_overlap: int | None = None,
     ) -> None:
-        _check(checkpoint=checkpoint or False, config=config, score_thr=score_thr, tta=tta)
+        _check(checkpoint=checkpoint, config=config, score_thr=score_thr, tta=tta)
         _check(max_dets=max_dets, tile=tile, tile_overlap=tile_overlap)
         self._tiling = Tiling.of(int(tile), tile_overlap) if tile else None
         self._score_thr, self._max_dets = score_thr, max_dets
@@ -132,7 +132,7 @@ class Predictor:
                 which is then skipped. The default is to raise the error when its turn comes.
             on_tile: called with the tiles done and their total, after each tile.
         """
-        _check(batch_size=batch_size or False, confidence=confidence)
+        _check(batch_size=batch_size, confidence=confidence)
         _check(on_error=on_error, on_tile=on_tile)
         return self._results(stills_in(sources), int(batch_size), confidence, on_error, on_tile)
 
@@ -179,5 +179,6 @@ def _load(checkpoint: Any, config: Any, device: Any, tta: bool, **limits: Any) -
 
 def _check(**keywords: object) -> None:
     for name, value in keywords.items():
-        if value is not None and not _KINDS[name].accepts(value):
+        left_out = value is None and name not in ("checkpoint", "batch_size")
+        if not left_out and not _KINDS[name].accepts(value):
             raise ConfigError(f"{option(name)} takes {_KINDS[name].wanted}, not {value!r}.")

@@ -120,6 +120,20 @@ def test_a_segmentor_and_a_video_give_masks_and_a_class_list(predict, perfect, p
     assert np.array_equal(Image.open("out/labels/a_1.png"), scene()[..., 1] // 100)
 
 
+def test_a_dataset_inside_the_input_folder_is_not_an_input(predict, photos):
+    for _ in range(2):
+        assert "Predicted 4 image(s)" in predict(".", "--save-labels", "coco")
+
+
+@pytest.mark.parametrize(
+    "names", [("1 cat", "2 dog", "5 ox"), ("class 0", "class 1", "a,2")], ids=str
+)
+def test_class_names_with_numbers_stay_names(predict, perfect, photos, names):
+    perfect.task, perfect.class_names = "segmentation", names
+    predict("in", "--save-labels", "coco")
+    assert tuple(swin_dense.check("out").classes) == names
+
+
 def test_corrected_labels_keep_their_whole_dataset(predict, photos):
     predict("in", "--save-labels", "yolo")
     predict("in", "--save-labels", "labelme")

@@ -13,9 +13,10 @@ from PIL import Image
 
 from .. import __version__
 from ..errors import ConfigError, DataError, OutputError
-from ..images import MAX_PIXELS
+from ..images import MAX_PIXELS, read_image
+from ..images.probing import probe_image
 from ..images.rasters import Raster, open_raster
-from ..images.reading import decode
+from ..images.reading import decode, is_tiff
 from ..messages import option, require_extra
 from ..outputs import OUTPUT_MARKER, OwnFiles, claim_output
 from ..results import Classification, Detections, Result, Segmentation
@@ -145,7 +146,7 @@ class OutputFolder:
         elif self._format:
             self._threshold, result = result.threshold, result[result.scores >= result.threshold]
         if self._dataset:
-            entry["image"] = self._add_image(f"{self._dataset.image_folder}/{name}", result)
+            entry["image"] = self._add_image(f"{self._dataset.image_folder}/{name}", result.image)
             if isinstance(result, Detections):
                 self._dataset.add(PurePosixPath(entry["image"]), result)
         elif self._format and raster:
@@ -163,15 +164,22 @@ class OutputFolder:
             write_geotiff(partial, regions, raster.georeference if raster else {})
         return name
 
-    def _add_image(self, name: str, result: Result) -> str:
-        if isinstance(result.image, np.ndarray):  # a video's frame
-            frame = Image.fromarray(result.image.squeeze())
-            return self._save(frame, f"{name}.jpg", "JPEG", quality=95, subsampling=0)
-        assert result.image is not None
-        name += result.image.suffix
-        with self._own.writing(name) as partial:
-            shutil.copyfile(result.image, partial)
-        return name
+    def _add_image(self, name: str, image: Any) -> str:
+        """Copies the file. Encodes a frame, and a turned photo too: some tools ignore EXIF."""
+        kind = "JPEG"
+        if isinstance(image, Path):
+            facts = probe_image(image, MAX_PIXELS, thorough=False) if not is_tiff(image) else None
+            if facts is None or facts.orientation == 1 or facts.pixel_type != "uint8":
+                with self._own.writing(name + image.suffix) as partial:
+                    shutil.copyfile(image, partial)
+                return name + image.suffix
+            kind, image = (
+                "JPEG" if image.suffix.lower().startswith(".j") else "PNG",
+                read_image(image),
+            )
+        upright = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
+        name += ".jpg" if kind == "JPEG" else ".png"
+        return self._save(upright, name, kind, quality=95, subsampling=0)
 
     def _save(self, image: Image.Image, name: str, kind: str, **options: Any) -> str:
         with self._own.writing(name) as partial:

@@ -88,6 +88,9 @@ def test_objects_are_read_back_the_same(predict, perfect, photos, kind, with_mas
             assert abs(box - found.boxes[index]).max() <= (1 if with_masks else 0.01)
             assert not with_masks or iou(mask, found.mask(index)) >= 0.98
 
+    assert np.array_equal(
+        Image.open(next(Path("out/images").rglob("b_phone.png"))), photos["b_phone"]
+    )
     theirs = READERS[kind]()
     found = Predictor("perfect")(scene())[:3]
     read = theirs.annotations[min(theirs.image_paths)]

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 from mmengine.dataset import pseudo_collate
-from mmseg.models import SegTTAModel
 from PIL import Image
 
 from swin_dense import Predictor
@@ -75,6 +74,8 @@ def test_a_batch_gives_the_results_of_single_images(checkpoints, task):
 
 
 def test_a_segmentors_tta_gives_the_labels_of_mmsegs(tmp_path):
+    from mmseg.models import SegTTAModel
+
     cfg = small_config(RECIPES["segmentation"])
     del cfg.tta_pipeline[1].transforms[0][2:]
     model = build(cfg)

@@ -1,6 +1,7 @@
 """Swin-T's time beside each installed peer's. Needs no OpenMMLab.
 
 python -m benchmarks.backbone_speed [--dtype bf16] [--train] [--shape 32 224 224] [--compile timm]
+                                    [--variant v2] [--window 16]
 """
 
 import torch
@@ -20,15 +21,17 @@ def main() -> None:
     parser.add_argument(
         "--compile", nargs="+", default=[], choices=backbones.BUILDERS, metavar="NAME"
     )
+    backbones.add_model_flags(parser)
     args = parser.parse_args()
+    model = backbones.model_from(args)
     (batch, height, width), dtype = args.shape, measure.DTYPES[args.dtype]
     measure.print_header(args.device, backbones.PEERS)
 
     nets: dict[str, nn.Module] = {}
-    for name in args.only or backbones.available(args.device):
-        nets[name] = backbones.build(name, (height, width), args.device)
+    for name in args.only or backbones.available(args.device, model):
+        nets[name] = backbones.build(name, (height, width), args.device, model)
     for name in [*args.compile, *(["FlexAttention"] if nets.pop("FlexAttention", None) else [])]:
-        nets[f"{name}, compiled"] = net = backbones.build(name, (height, width), args.device)
+        nets[f"{name}, compiled"] = net = backbones.build(name, (height, width), args.device, model)
         net.compile()
     images = torch.randn(batch, 3, height, width, device=args.device)
     work = {name: backbones.work(net, images, dtype, args.train) for name, net in nets.items()}

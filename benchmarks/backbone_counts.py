@@ -1,0 +1,120 @@
+"""What a training step of Swin-T would cost on a GPU, beside mmdet's. Counted; needs no GPU.
+
+python -m benchmarks.backbone_counts [--shape 2 768 1152] [--operations]
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib.util import find_spec
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import nn
+
+from benchmarks import backbones, gpu_counter, measure
+from swin_dense import SwinDense
+from swin_dense.ops.modes import cpu_as_accelerator
+
+CPU, META = torch.device("cpu"), torch.device("meta")
+# The same operations in the same order as Swin-T's, on tensors too small to take any time.
+TINY = dict(embed_dims=16, num_heads=(1, 2, 4, 8), window_size=2)
+
+
+def contenders(device: torch.device, **options: Any) -> dict[str, nn.Module]:
+    backends = ["torch", "triton"] if find_spec("triton") else ["torch"]
+    options["drop_path_rate"] = backbones.DROP_PATH
+    upstream = backbones.mmdet_swin()
+    with device:  # not for mmdet, whose constructor reads a tensor
+        ours = {backend: SwinDense(backend=backend, **options) for backend in backends}
+    return {"mmdet": upstream(**options).to(device), **ours}
+
+
+def count(net: nn.Module, shape: tuple[int, ...], dtype: torch.dtype) -> gpu_counter.Counts:
+    """A forward and a backward pass on `meta`, with the few constants of a first call included."""
+    images = torch.empty(shape[0], 3, *shape[1:], device=META)
+    net.zero_grad()
+    with gpu_counter.counting(net) as counts:
+        with gpu_counter.autocast(META, dtype):
+            maps = net(images)
+        torch.autograd.backward(maps, [level.detach() for level in maps])
+    return counts
+
+
+def host_times(dtype: torch.dtype, rounds: int) -> dict[str, measure.Timing]:
+    """On tiny CPU tensors. No contender pays the driver for its launches."""
+    images = torch.randn(2, 3, 32, 32)
+    nets = contenders(CPU, **TINY)
+    work = {name: backbones.work(net, images, dtype, True) for name, net in nets.items()}
+    narrow = mock.patch("swin_dense.backbone.fast.accelerator.NARROW", 32)  # two stages, as in T
+    with cpu_as_accelerator(), narrow, _idle_kernels():
+        return measure.time_in_turn(work, CPU, rounds)
+
+
+@contextmanager
+def _idle_kernels() -> Iterator[None]:
+    """Triton does all that it does for a launch in Python, and then runs nothing."""
+    if not find_spec("triton"):
+        yield
+        return
+    from triton.backends.compiler import GPUTarget
+
+    def nothing(*arguments: Any) -> None:
+        return None
+
+    driver = SimpleNamespace(
+        get_current_device=lambda: "idle",  # Triton keeps one cache for each device
+        get_current_stream=nothing,
+        get_current_target=partial(GPUTarget, "cuda", 90, 32),
+    )
+    idle = SimpleNamespace(run=nothing, launch_metadata=nothing, function=0, packed_metadata=0)
+    with (
+        mock.patch("triton.runtime.jit.driver", SimpleNamespace(active=driver)),
+        mock.patch("triton.compiler.compile", lambda *arguments, **options: idle),
+        mock.patch("swin_dense.backbone.kernels.support.check_device", nothing),
+        mock.patch("swin_dense.backbone.fast.triton_steps.check_device", nothing),
+    ):
+        yield
+
+
+def main() -> None:
+    parser = measure.argument_parser(__doc__, rounds=15)
+    parser.add_argument(
+        "--shape", type=int, nargs=3, default=[2, 768, 1152], metavar=("B", "H", "W")
+    )
+    parser.add_argument("--operations", action="store_true", help="list each one's share")
+    args = parser.parse_args()
+    torch.set_num_threads(1)
+    measure.print_header(CPU, ["mmdet", "triton"])
+    nets = contenders(META)
+    for label in ("fp32", "bf16"):
+        dtype = measure.DTYPES[label]
+        counts = {name: count(net, args.shape, dtype) for name, net in nets.items()}
+        host = host_times(dtype, args.rounds)
+        figures: dict[str, list[float]] = {
+            "launches": [c.launches for c in counts.values()],
+            "MB moved": [c.bytes / 1e6 for c in counts.values()],
+            "syncs and uploads": [c.syncs + c.uploads for c in counts.values()],
+            "MB kept": [c.kept / 1e6 for c in counts.values()],
+            "MB at the peak": [c.peak / 1e6 for c in counts.values()],
+            "host time, ms": [1000 * timing.median for timing in host.values()],
+        }
+        for name, gpu in gpu_counter.GPUS.items():
+            figures[f"{name}, estimated ms"] = [1000 * c.estimate(gpu) for c in counts.values()]
+        rows = [[name, *(_cell(x, row[0]) for x in row)] for name, row in figures.items()]
+        measure.print_table([label, *nets], rows)
+        for name in counts if args.operations else ():
+            shares = [(op, n, f"{size / 1e6:,.0f}") for op, n, size in counts[name].by_operation()]
+            measure.print_table([name, "launches", "MB"], shares)
+    print("In brackets: of mmdet's. An estimate is the roofline's, and no measurement.")
+
+
+def _cell(value: float, upstream: float) -> str:
+    text = f"{value:,.0f}" if value >= 100 or isinstance(value, int) else f"{value:.1f}"
+    return f"{text} ({value / upstream:.2f})" if upstream else text
+
+
+if __name__ == "__main__":
+    main()

@@ -3,8 +3,8 @@
 python -m benchmarks.backbone_counts [--shape 2 768 1152] [--operations]
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -46,33 +46,50 @@ def count(net: nn.Module, shape: tuple[int, ...], dtype: torch.dtype) -> gpu_cou
 def host_times(dtype: torch.dtype, rounds: int) -> dict[str, measure.Timing]:
     """On tiny CPU tensors. No contender pays the driver for its launches."""
     images = torch.randn(2, 3, 32, 32)
-    nets = contenders(CPU, **TINY)
-    work = {name: backbones.work(net, images, dtype, True) for name, net in nets.items()}
-    narrow = mock.patch("swin_dense.backbone.fast.accelerator.NARROW", 32)  # two stages, as in T
-    with cpu_as_accelerator(), narrow, _idle_kernels():
+
+    def step(net: nn.Module, parameters: list[nn.Parameter]) -> None:
+        backbones.step(net, images, dtype, train=True)
+        for parameter in parameters:
+            parameter.grad = None
+
+    nets = contenders(CPU, **TINY).items()
+    work = {name: partial(step, net, list(net.parameters())) for name, net in nets}
+    with (
+        cpu_as_accelerator(),
+        mock.patch("swin_dense.backbone.fast.accelerator.NARROW", 32),  # two stages, as in Swin-T
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),  # its set-up is the CPU's alone
+        idle_kernels() if find_spec("triton") else nullcontext(),
+    ):
         return measure.time_in_turn(work, CPU, rounds)
 
 
 @contextmanager
-def _idle_kernels() -> Iterator[None]:
-    """Triton does all that it does for a launch in Python, and then runs nothing."""
-    if not find_spec("triton"):
-        yield
-        return
+def idle_kernels(on_launch: Callable[..., None] = lambda *arguments: None) -> Iterator[None]:
+    """Triton does all that it does for a launch in Python, and then calls `on_launch`."""
     from triton.backends.compiler import GPUTarget
+    from triton.compiler import CompiledKernel
 
     def nothing(*arguments: Any) -> None:
         return None
 
+    class Idle:
+        __getitem__ = CompiledKernel.__getitem__
+        _init_handles = launch_metadata = nothing
+        run, packed_metadata = staticmethod(on_launch), None
+
+        def __init__(self, *source: Any, **options: Any) -> None:
+            self.function = object()
+
     driver = SimpleNamespace(
-        get_current_device=lambda: "idle",  # Triton keeps one cache for each device
+        get_current_device=lambda: Idle,  # Triton keeps one cache for each device
         get_current_stream=nothing,
         get_current_target=partial(GPUTarget, "cuda", 90, 32),
     )
-    idle = SimpleNamespace(run=nothing, launch_metadata=nothing, function=0, packed_metadata=0)
     with (
         mock.patch("triton.runtime.jit.driver", SimpleNamespace(active=driver)),
-        mock.patch("triton.compiler.compile", lambda *arguments, **options: idle),
+        mock.patch("triton.compiler.compiler.driver", SimpleNamespace(active=driver)),
+        mock.patch("triton.compiler.compile", Idle),
+        mock.patch("swin_dense.backbone.kernels.launch._builds", {}),
         mock.patch("swin_dense.backbone.kernels.support.check_device", nothing),
         mock.patch("swin_dense.backbone.fast.triton_steps.check_device", nothing),
     ):

@@ -41,7 +41,7 @@ class JoinGradients(NamedTuple):
 
 
 class Steps(Protocol):
-    """All that a block does but its matmuls. Maps are (tokens, channels), and a gate is (B,)."""
+    """All that a block does but its matmuls. Maps are (tokens, channels), and a gate (B, 1)."""
 
     def join(self, x: Tensor, branch: Any, gate: Any, norm: Norm | None) -> tuple[Tensor, Any]:
         """The stream, and its norm in the matmuls' dtype if the norm comes first."""
@@ -102,7 +102,7 @@ def _forward(
     """Appends to `kept` what the backward pass needs. All else is freed as soon as it is used."""
     keep = (lambda tensors: None) if kept is None else kept.extend
     shape, norms, post_norm = x.shape, _norms(settings, w), settings.post_norm
-    gates = (None, None) if gates is None else gates.unbind()
+    gates = (None, None) if gates is None else gates.unsqueeze(2).unbind()
 
     x = x.contiguous().view(-1, shape[-1])
     y = _feed(*steps.join(x, None, None, norms[0]), settings)
@@ -158,7 +158,7 @@ def _backward(
 ) -> tuple[Tensor, Weights]:
     x, qkv, middle, attention_out, hidden, mlp_out, *for_attention = kept
     shape, norms, post_norm = grad.shape, _norms(settings, w), settings.post_norm
-    gates = (None, None) if gates is None else gates.unbind()
+    gates = (None, None) if gates is None else gates.unsqueeze(2).unbind()
     grad = grad.contiguous().view(x.shape)
 
     last = steps.join_backward(grad, None, mlp_out, gates[1], norms[2], True)

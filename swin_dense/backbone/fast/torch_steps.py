@@ -43,8 +43,8 @@ class TorchSteps:
             if gate is None:
                 x = x + branch
             else:
-                by_image = x.view(len(gate), -1), branch.view(len(gate), -1)
-                x = torch.addcmul(*by_image, gate[:, None]).view(x.shape)
+                by_image = x.view(self.settings.shape[0], -1), branch.view(self.settings.shape[0], -1)
+                x = torch.addcmul(*by_image, gate).view(x.shape)
         return x, _layer_norm(x, norm).to(self.settings.dtype) if norm and not post_norm else None
 
     def join_backward(
@@ -63,7 +63,7 @@ class TorchSteps:
         of_branch = grad
         if gate is not None:  # the product is cast as it is written
             of_branch = torch.empty_like(grad, dtype=grad.dtype if post_norm else dtype)
-            torch.mul(grad.view(len(gate), -1), gate[:, None], out=of_branch.view(len(gate), -1))
+            torch.mul(grad.view(self.settings.shape[0], -1), gate, out=of_branch.view(self.settings.shape[0], -1))
         if post_norm:
             _, of_branch, of_weight, of_bias = _replay_norm(of_branch, normalised, norm)
         of_branch = of_branch.to(dtype)
@@ -75,7 +75,7 @@ class TorchSteps:
 
     def to_windows(self, tokens: Tensor) -> Tensor:
         """Padding is zero, so the qkv layer gives it the bias as its key and value."""
-        new = tokens.new_zeros if self.slot_count > len(tokens) else tokens.new_empty
+        new = tokens.new_zeros if self.slot_count > tokens.shape[0] else tokens.new_empty
         return new(self.slot_count, tokens.shape[1]).index_put_((self.slots,), tokens)
 
     def from_windows(self, rows: Tensor) -> Tensor:
@@ -101,7 +101,7 @@ class TorchSteps:
     def _heads(self, rows: Tensor, parts: int) -> tuple[Tensor, ...]:
         """(slots, parts * C) -> parts of (windows, heads, window ** 2, C / heads)"""
         tokens = self.settings.window**2
-        windows = rows.view(len(rows) // tokens, tokens, parts, self.settings.heads, -1)
+        windows = rows.view(rows.shape[0] // tokens, tokens, parts, self.settings.heads, -1)
         return windows.permute(2, 0, 3, 1, 4).unbind()
 
     def _bias(self, table: Tensor) -> Tensor:
@@ -116,7 +116,7 @@ class TorchSteps:
     def _attention(
         self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, logit_scales: Tensor | None = None
     ) -> Tensor:
-        if len(q) > MOST_WINDOWS:
+        if q.shape[0] > MOST_WINDOWS:
             whole = q, k, v, bias.expand(len(q), -1, -1, -1)
             parts = zip(*(tensor.split(MOST_WINDOWS) for tensor in whole), strict=True)
             return torch.cat([self._attention(*part, logit_scales) for part in parts])

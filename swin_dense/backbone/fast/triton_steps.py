@@ -1,5 +1,6 @@
 """The steps of an accelerator's block by the Triton kernels. Importing this imports Triton."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ class TritonSteps:
         tile = _tile(x.shape[1])
         launch.run(
             rows.join_kernel,
-            (-(-x.shape[0] // tile["ROWS"]),),
+            (-(-x.shape[0] // tile["ROWS"]), 1, 1),
             (x, branch, gate, weight, bias, stream, feed),
             dict(tile, **self._join_arguments(x, eps)),
         )
@@ -55,7 +56,7 @@ class TritonSteps:
         sums = grad.new_empty((programs, 3, grad.shape[1]), dtype=torch.float32)
         launch.run(
             rows.join_backward_kernel,
-            (programs,),
+            (programs, 1, 1),
             (grad, grad_feed, normalised, gate, weight, bias, of_stream, of_branch, feed, sums),
             dict(tile, **self._join_arguments(grad, eps)),
         )
@@ -70,9 +71,9 @@ class TritonSteps:
         sums = grad.new_empty((programs, width), dtype=torch.float32)
         launch.run(
             rows.gelu_backward_kernel,
-            (programs, across),
+            (programs, across, 1),
             (grad, hidden, grad, activation, sums),
-            dict(tokens=tokens, width=width, ROWS=tile_rows, COLUMNS=columns),
+            dict(tokens=tokens, channels=width, ROWS=tile_rows, COLUMNS=columns),
         )
         return grad, sums.sum(0), activation
 
@@ -86,7 +87,7 @@ class TritonSteps:
         arguments = self._attention_arguments(qkv, weights)
         check_call(*arguments)
         out, log_sums = launch.forward(*arguments)
-        return out.view(len(qkv), -1), (out, log_sums)
+        return out.view(qkv.shape[0], -1), (out, log_sums)
 
     def attend_backward(self, grad: Tensor, qkv: Tensor, weights: Weights, *kept: Tensor) -> Any:
         out, log_sums = kept
@@ -113,6 +114,7 @@ class TritonSteps:
         return max(1, min(-(-tokens // max(tile_rows, FEWEST_ROWS)), self.programs // across))
 
 
+@cache
 def _tile(width: int) -> dict[str, int]:
     """Whole rows, as a norm needs them."""
     columns = 1 << (width - 1).bit_length()

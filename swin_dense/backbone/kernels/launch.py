@@ -18,14 +18,31 @@ from .forward import forward_kernel
 # Enough to fill the GPU, and few enough that each program's bias serves many windows.
 PROGRAMS_PER_PROCESSOR = 4
 PROCESSORS = {"cpu": 4, "meta": 132}  # the interpreter, and an H100
+SIZES = {"windows", "height", "width", "shift", "tokens", "per_image"}  # no build depends on them
+
+_builds: dict[tuple, Any] = {}
 
 
 def run(kernel: Any, grid: tuple, tensors: tuple, arguments: dict, flops: int = 0) -> None:
-    if tensors[0].is_meta:
-        _announce(kernel, grid, tensors, arguments, flops)
-    else:
-        with torch.cuda.device_of(tensors[0]):  # Triton would launch on the current device
-            kernel[grid](*tensors, **arguments)
+    """Launches `kernel(*tensors, **arguments)` on a grid of three numbers.
+
+    Triton's own search for the right build takes the host longer than the launch, so a build that
+    has run once is launched directly.
+    """
+    first = tensors[0]
+    if first.is_meta:
+        return _announce(kernel, grid, tensors, arguments, flops)
+    key = (
+        kernel.__name__,
+        first.device,
+        *[t if t is None else (t.dtype, t.data_ptr() % 16) for t in tensors],
+        *[value for name, value in arguments.items() if name not in SIZES],
+    )
+    with torch.cuda.device_of(first):  # Triton would launch on the current device
+        if (build := _builds.get(key)) is None:
+            _builds[key] = kernel[grid](*tensors, **arguments)  # None from the interpreter
+        else:
+            build[grid](*tensors, *[arguments[name] for name in kernel.arg_names[len(tensors) :]])
 
 
 def _announce(kernel: Any, grid: tuple, tensors: tuple, arguments: dict, flops: int) -> None:
@@ -143,7 +160,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
     """The gradients of qkv, and in fp32 of its bias (the padding's share), table and scales."""
     plan = make_plan(qkv, heads, window, shift, scale)
-    channels, slots = out.shape[3], window * window
+    channels = out.shape[3]
     side = plan.tiles * plan.arguments["TILE"]
     by_tile, by_pair = plan.grid(plan.tiles), plan.grid(plan.tiles**2)
     grad_qkv = qkv.new_empty(qkv.shape)
@@ -167,15 +184,18 @@ def backward(
     if logit_scales is not None:  # padded queries send nothing, so their place carried this
         grad_scales = grad_bias[:channels].view(heads, -1).sum(1)
         grad_bias[:channels].zero_()
-    grad_table = sum_by_offset(score_sums[..., :slots, :slots].sum(0), window)
+    grad_table = sum_by_offset(score_sums.sum(0), window)
     return grad_qkv, grad_bias, grad_table, grad_scales
 
 
 def sum_by_offset(pairs: Tensor, window: int) -> Tensor:
-    """(heads, queries, keys) -> (offsets, heads). `index_add_` would add in no fixed order."""
-    heads, span = pairs.shape[0], 2 * window - 1
-    grid = pairs.view(heads, window, window, window, window)
-    padded = F.pad(grid, (0, 0, 0, 0, *[window - 1] * 4))
+    """(heads, queries, keys) -> (offsets, heads). `index_add_` would add in no fixed order.
+
+    Queries and keys may be followed by the unused slots of a tile.
+    """
+    (heads, side, _), span = pairs.shape, 2 * window - 1
+    grid = pairs.as_strided((heads, *[window] * 4), (side * side, window * side, side, window, 1))
+    padded = torch.constant_pad_nd(grid, (0, 0, 0, 0, *[window - 1] * 4))
     head, query_y, query_x, key_y, key_x = padded.stride()
     # At a fixed offset, a step of the key is also a step of the query.
     by_offset = padded.as_strided(

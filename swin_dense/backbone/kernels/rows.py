@@ -145,13 +145,13 @@ def join_backward_kernel(
 
 @triton.jit(do_not_specialize=["tokens"])
 def gelu_backward_kernel(
-    grad_activation,  # (tokens, width)
+    grad_activation,  # (tokens, channels)
     hidden,
     grad_hidden,  # written, and may be `grad_activation`
     activation,  # written again
-    sums,  # written: (programs, width), for the bias
+    sums,  # written: (programs, channels), for the bias
     tokens,
-    width,
+    channels,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
@@ -159,7 +159,7 @@ def gelu_backward_kernel(
     bias_sum = tl.full((ROWS, COLUMNS), 0.0, tl.float32)
     for start in range(tl.program_id(0) * ROWS, tokens, tl.num_programs(0) * ROWS):
         rows = start + tl.arange(0, ROWS)[:, None]
-        at, inside = rows.to(tl.int64) * width + columns, (rows < tokens) & (columns < width)
+        at, inside = rows.to(tl.int64) * channels + columns, (rows < tokens) & (columns < channels)
         x = load(hidden + at, inside)
         below = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)  # the normal distribution function
         density = 0.3989422804014327 * tl.exp(-0.5 * x * x)
@@ -167,4 +167,4 @@ def gelu_backward_kernel(
         store(grad_hidden + at, grad, inside)
         store(activation + at, x * below, inside)
         bias_sum += grad
-    store(sums + tl.program_id(0) * width + columns, tl.sum(bias_sum, 0)[None, :], columns < width)
+    store(sums + tl.program_id(0) * channels + columns, tl.sum(bias_sum, 0)[None, :], columns < channels)

@@ -13,7 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "config", nargs="?", metavar="CONFIG", help="take this config's backbone (default: Swin-T)"
     )
     flag("--device", help="default: the first GPU, or else the CPU")
-    flag("--dtype", nargs="+", choices=["fp32", "fp16", "bf16"], help="default: those in use there")
+    flag(
+        "--dtype", nargs="+", choices=["fp32", "fp16", "bf16"], help="default: all; on a CPU, fp32"
+    )
     flag("--batch-size", type=positive_int, metavar="N", help="images to time (default: 2)")
     flag(
         "--image-size",

@@ -49,7 +49,7 @@ def short_check(net: SwinDense, key: Key) -> Choice:
     outcome = run_trial(trial, _SHORT_CHECK_SECONDS)
     if outcome.failure:
         if outcome.busy_with != "triton" or _is_passing(outcome.failure):
-            return Choice(note=f"the check {outcome.failure}, in {outcome.busy_with}")
+            return Choice(note=f"no check: {outcome.busy_with} {outcome.failure}")
         outcome.figures["triton"].fault = outcome.failure
     return record.write(key, _choose(outcome.figures))
 
@@ -73,6 +73,8 @@ def benchmark(
         figures = _try_all(Trial(device, DTYPES[name], _arguments(net), contenders, shape))
         rows += [_row(name, each, figures[each], figures[baseline]) for each in contenders]
         verdicts += [f"{name}: {each} {f.fault}." for each, f in figures.items() if f.fault]
+        if "whole trial" in figures["torch"].fault:
+            verdicts.append(f"{name}: a smaller {option('image_size')} takes less time.")
         sound &= not any(each.fault for each in figures.values())
         if obstacle or not net.workload:
             continue
@@ -142,7 +144,7 @@ def _shape(
 def _usual_dtypes(device: torch.device) -> list[str]:
     if device.type == "cuda":
         return list(DTYPES)[: 3 if torch.cuda.get_device_capability(device) >= (8, 0) else 2]
-    return ["fp32", "bf16" if device.type == "cpu" else "fp16"]
+    return ["fp32"] if device.type == "cpu" else ["fp32", "fp16"]  # most CPUs only emulate bf16
 
 
 def _try_all(trial: Trial) -> dict[str, Figures]:

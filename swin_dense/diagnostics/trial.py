@@ -57,6 +57,7 @@ class Figures:
 class Outcome:
     figures: dict[str, Figures] = field(default_factory=dict)
     busy_with: str = "start-up"
+    since: float = 0.0  # when it began that
     failure: str = ""  # why the child did not finish; `busy_with` says where
 
 
@@ -64,7 +65,7 @@ def run_trial(trial: Trial, seconds: float) -> Outcome:
     with tempfile.TemporaryDirectory(prefix="swin-dense-") as name:
         folder = Path(name)
         (folder / "trial").write_bytes(pickle.dumps((trial, seconds)))
-        child = _start_child(folder)
+        started, child = time.time(), _start_child(folder)
         try:
             status = child.wait(seconds)
         except subprocess.TimeoutExpired:
@@ -78,6 +79,8 @@ def run_trial(trial: Trial, seconds: float) -> Outcome:
     if outcome.busy_with and not outcome.failure:
         if status is None:
             outcome.failure = f"did not finish in {seconds:g} s"
+            if outcome.since > (started + time.time()) / 2:  # a slow machine, and no hang
+                outcome.busy_with = "the whole trial"
         else:
             ending = signal.Signals(-status).name if status < 0 else f"exit status {status}"
             outcome.failure = f"crashed with {ending}"
@@ -102,7 +105,7 @@ def serve(name: str) -> None:
     faulthandler.dump_traceback_later(seconds + 10, exit=True, file=2)  # if the parent is gone
 
     def note(busy_with: str) -> None:
-        outcome.busy_with = busy_with
+        outcome.busy_with, outcome.since = busy_with, time.time()
         (folder / "partial").write_bytes(pickle.dumps(outcome))
         (folder / "partial").replace(folder / "outcome")
 
@@ -139,7 +142,8 @@ def _build(trial: Trial, contender: str, drop_path: float) -> nn.Module:
 def _check(trial: Trial, figures: dict[str, Figures], note: Callable[[str], None]) -> None:
     note("reference")
     exact = _results(trial, "reference", torch.float32)
-    rounding = _errors(_results(trial, "reference", trial.dtype), exact)
+    in_half = trial.dtype != torch.float32
+    rounding = _errors(_results(trial, "reference", trial.dtype) if in_half else exact, exact)
     for name in [name for name in trial.contenders if name not in (UPSTREAM, "reference")]:
         note(name)
         errors = _errors(_results(trial, name, trial.dtype), exact)

@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -131,21 +132,33 @@ def test_the_first_run_checks_and_later_ones_read(plant, caplog, fault, backend,
         assert caplog.messages[-1].startswith(f"Backend: {backend} (")
 
 
-def test_a_hanging_kernel_is_ended(plant, caplog, monkeypatch):
+@pytest.mark.parametrize(("share", "culprit"), [(0.9, "triton"), (0.1, "the whole trial")])
+def test_a_hanging_kernel_is_ended(plant, caplog, monkeypatch, share, culprit):
+    """It is blamed, and recorded, if it has had more than half of the time."""
     plant("hang")
-    wait = Child.wait
+    wait, clock = Child.wait, [0.0]
+    monkeypatch.setattr(trial, "time", SimpleNamespace(time=lambda: clock[0]))
+    start = trial._start_child
+
+    def start_later(folder):
+        clock[0] = 55 * (1 - share)  # all that the child ever reads
+        return start(folder)
 
     def time_is_up_in_the_kernel(child, seconds):
         notes = child.folder / "outcome"
         while not (notes.exists() and pickle.loads(notes.read_bytes()).busy_with == "triton"):
+            assert child.is_alive() or clock[0] == 55
             time.sleep(0.01)
-        return wait(child, 0.2)
+        clock[0] = 55
+        return wait(child, 0.1 if seconds == 55 else seconds)
 
+    monkeypatch.setattr(trial, "_start_child", start_later)
     monkeypatch.setattr(Child, "wait", time_is_up_in_the_kernel)
     before = multiprocessing.active_children()
     assert start_a_run() == "torch" and multiprocessing.active_children() == before
     (line,) = caplog.messages
-    assert "triton did not finish in 55 s" in line
+    assert f"{culprit} did not finish in 55 s" in line
+    assert the_record().exists() == (culprit == "triton")
 
 
 def test_a_full_gpu_is_not_held_against_the_kernels(plant, caplog):

@@ -18,7 +18,7 @@ DEVICE = "cuda"
 NET = dict(embed_dims=64, depths=(2, 2, 2, 2), num_heads=(2, 4, 8, 16))
 SIZES = [(2, 225, 331), (1, 33, 97), (3, 224, 224)]
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.half, torch.bfloat16], ids=str)
-each_backend = pytest.mark.parametrize("backend", ["auto", "triton"])
+each_backend = pytest.mark.parametrize("backend", ["torch", "triton"])
 
 
 @each_dtype

@@ -6,6 +6,12 @@ import socket
 import torch
 
 SMALL = ["--image-size", 64, "--lr", 1e-3, "--seed", 3]
+ADDONS = (
+    "default_hooks.ema={'type': 'EMAHook', 'ema_type': 'MomentumAnnealingEMA', 'gamma': 1, "
+    "'update_buffers': True}",
+    "optim_wrapper.constructor=LayerRateConstructor",
+    "optim_wrapper.paramwise_cfg.layer_decay=0.9",
+)
 
 
 def options(*settings, fault=None):

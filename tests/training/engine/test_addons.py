@@ -2,6 +2,8 @@
 
 import json
 import logging
+import multiprocessing
+import os
 import signal
 
 import pytest
@@ -13,7 +15,9 @@ from torch import nn
 from swin_dense import SwinDense
 from swin_dense.config import addons
 from swin_dense.errors import ConfigError, Stopped
-from tests.training.engine.runs import assert_identical, saved
+from swin_dense.training.engine import loggers
+from swin_dense.training.processes import joined
+from tests.training.engine.runs import assert_identical, free_port, saved
 from tests.training.engine.toy import run, score, toy_config
 
 SCRIPT = {2: 0.1, 4: 0.3, 6: 0.3, 8: 0.2, 10: 0.4, 12: 0.1}
@@ -87,6 +91,27 @@ def test_patience_counts_each_validation_once_across_resumes(tmp_path, log):
     assert longer.iter == 12 and not longer.stopped_early and "cannot shorten" in log.text
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="forks, which CUDA does not survive")
+def test_two_ranks_stop_together_and_log_once(tmp_path):
+    def work(rank, port):
+        place = dict(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=2, MASTER_PORT=port)
+        os.environ.update({k: str(v) for k, v in place.items()}, MASTER_ADDR="127.0.0.1")
+        cfg = patient(tmp_path, 2, launcher="pytorch", log_to=["tensorboard"])
+        addons.use_ema(cfg)
+        with joined("pytorch"):
+            assert run(cfg).iter == 8
+
+    port, fork = free_port(), multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=work, args=(rank, port)) for rank in range(2)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(300)
+        process.kill()
+    assert [process.exitcode for process in ranks] == [0, 0]
+    assert (tmp_path / "iter_8.pth").exists() and len([*tmp_path.glob("tensorboard/*")]) == 1
+
+
 def test_an_early_stop_between_epochs_saves_that_epoch(tmp_path):
     cfg = patient(tmp_path, 1, train_cfg=dict(by_epoch=True, max_epochs=5))
     cfg.default_hooks.checkpoint.by_epoch = True
@@ -152,6 +177,13 @@ def test_a_resumed_run_takes_changed_layer_rates(tmp_path, log):
 def test_what_cannot_be_honoured_is_refused(edit, text):
     with pytest.raises(ConfigError, match=text):
         edit(Config(dict(optim_wrapper=dict(constructor="Theirs"))))
+
+
+def test_a_logger_that_fails_does_not_end_the_run(tmp_path, monkeypatch, log):
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    monkeypatch.setattr(loggers._MLflow, "_send", lambda *_: 1 / 0)
+    assert run(toy_config(tmp_path, log_to=["mlflow"])).iter == 12
+    assert log.text.count("No longer logging to mlflow") == 1
 
 
 def test_each_logger_has_one_run_across_a_resume(tmp_path, monkeypatch):

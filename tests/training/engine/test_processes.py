@@ -16,6 +16,7 @@ import torch
 from filelock import FileLock
 
 from tests.training.engine.runs import (
+    ADDONS,
     assert_identical,
     free_port,
     metrics,
@@ -99,8 +100,8 @@ def test_every_parameter_is_accounted_for(cli, tiny_config, shapes, tmp_path, na
 
 
 def test_a_signal_to_one_process_saves_and_two_nodes_resume_exactly(cli, command, tmp_path):
-    """UPerNet, with one image on each process."""
-    flags = ["--iters", 4, "--batch-size", 1]
+    """UPerNet, with one image on each process, EMA and layer rates."""
+    flags = ["--iters", 4, "--batch-size", 1, *options(*ADDONS)]
     run_processes(cli, 2, *command("segmentation", tmp_path / "whole", *flags))
     train = command("segmentation", tmp_path / "parts", *flags, "--resume")
     first, second = start_processes(cli, 2, *train, *options(fault=("await_signal", [2], 1)))
@@ -117,6 +118,8 @@ def test_a_signal_to_one_process_saves_and_two_nodes_resume_exactly(cli, command
     assert [node.returncode for node in nodes] == [0, 0], outputs
     assert "after step 2" in outputs[0] and "Scores:" not in outputs[1]
     assert_identical(tmp_path / "parts/iter_4.pth", tmp_path / "whole/iter_4.pth")
+    cli("test", tmp_path / "parts", "--work-dir", tmp_path / "scored")
+    assert metrics(tmp_path / "scored") == metrics(tmp_path / "parts")
 
 
 def test_a_loss_that_stays_non_finite_stops_every_process(cli, command, tmp_path):

@@ -37,9 +37,10 @@ def of_detections(
     threshold = DRAWN_SCORE if score_thr is None else score_thr
     outcome = Matches(objects, found.boxes, found.labels, found.scores).at(threshold)
 
+    classes = found.class_names if len(found.class_names) > 1 else [""]  # shorter tags hide less
     marks = np.where(objects.crowds, "crowd", "found").astype(object)
     marks[outcome.missed] = "missed"
-    names = [found.class_names[label] for label in objects.labels]
+    names = [classes[label] for label in objects.labels]
     size = found.image.shape[:2]
     masks = [rle.to_rle(each["mask"], *size) if each.get("mask") else None for each in instances]
     labelled = _marked(found.image, objects.boxes, names, masks, marks, max_side)
@@ -47,7 +48,7 @@ def of_detections(
     shown = np.flatnonzero(found.scores >= threshold)
     marks = np.full(len(found), "crowd", object)
     marks[outcome.found], marks[outcome.false] = "found", "false"
-    names = [f"{found.class_names[found.labels[i]]} {found.scores[i]:.2f}" for i in shown]
+    names = [f"{classes[found.labels[i]]} {found.scores[i]:.2f}" for i in shown]
     masks = [None if found.masks is None else found.masks[i] for i in shown]
     return labelled, _marked(found.image, found.boxes[shown], names, masks, marks[shown], max_side)
 
@@ -63,7 +64,7 @@ def _marked(
     wrong = np.isin(marks, ("missed", "false"))
     order = np.argsort(~wrong, kind="stable")  # errors' tags get the best places, and lie on top
     tagged = len(order) if len(order) <= _MOST_TAGS else min(wrong.sum(), _MOST_TAGS)
-    tags = [names[i] if marks[i] == "found" else f"{marks[i]}: {names[i]}" for i in order[:tagged]]
+    tags = [names[i] if marks[i] == "found" else f"{marks[i]} {names[i]}" for i in order[:tagged]]
     return draw_instances(
         image,
         boxes[order],

@@ -24,6 +24,7 @@ class EvaluatedImages:
 
     def __init__(self, dataset: Any, cfg: Any, score_thr: float | None) -> None:
         self._dataset, self._score_thr = dataset, score_thr
+        self._tiled = bool(cfg.get("tile"))
         self._compare = TASKS[cfg.task].draw_comparison
         paths = (dataset.get_data_info(i).get("img_path") for i in range(len(dataset)))
         self.index = {str(path): i for i, path in enumerate(paths) if path}
@@ -31,7 +32,7 @@ class EvaluatedImages:
     def draw(self, path: str, prediction: Result, max_side: int) -> Image.Image:
         """The labels on the left, the prediction on the right."""
         prediction = replace(prediction, image=read_image(path))
-        if max(prediction.height, prediction.width) > _HUGE:
+        if self._tiled or max(prediction.height, prediction.width) > _HUGE:
             max_side *= 2
         left, right = self._compare(
             prediction, self._dataset, self.index[path], max_side, score_thr=self._score_thr

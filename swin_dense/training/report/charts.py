@@ -62,6 +62,11 @@ class Matrix:
     shares: np.ndarray  # of each true class
     left_out: int  # classes
 
+    @property
+    def counts_fit(self) -> bool:
+        """In a cell, as counts of objects or images do and counts of pixels do not."""
+        return bool(self.counts.max(initial=0) < 10_000)
+
 
 def matrix_of(confusion: Confusion) -> Matrix:
     """The part of the confusion matrix that holds the most errors."""

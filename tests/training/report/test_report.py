@@ -113,9 +113,9 @@ def test_a_detectors_numbers(detector, tmp_path):
         ["bird", *"------", *"000"],
     ]
     assert page_rows(page, "Confusion matrix") == [
-        ["cat", "100", "", ""],
-        ["dog", "", "", "100"],
-        ["(none)", "", "100", ""],
+        ["cat", "2", "", ""],
+        ["dog", "", "", "1"],
+        ["(none)", "", "1", ""],
     ]
     classes = table(tmp_path / "per_class.csv")
     assert [(row["class"], row["box AP"]) for row in classes] == [
@@ -185,7 +185,7 @@ def test_the_confusion_of_many_classes_shows_those_with_errors(tmp_path):
     samples = [dict(pred_score=scores[min(label, 38)], gt_label=label) for label in range(40)]
     runner = evaluated(tmp_path, "classification", TopKAccuracy(), names, samples)
     page = report_of(runner, tmp_path).page.read_text()
-    assert page_rows(page, "Confusion matrix")[-1] == ["c39", *[""] * 28, "100", ""]
+    assert page_rows(page, "Confusion matrix")[-1] == ["c39", *[""] * 28, "1", ""]
     assert "The 10 classes with the fewest errors" in page
     assert "c39 taken for c38 (100%)" in page and len(pictures(page)) == 1
 

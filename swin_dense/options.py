@@ -81,6 +81,8 @@ class RunOptions:
     """What training and testing share. None leaves the config's value."""
 
     data: Path | None = _setting(_PATH, "DIR", "this dataset; its classes set heads and metrics")
+    images: str | None = _setting(_SOURCE, "DIR", "the images, where a folder could be misread")
+    labels: str | None = _setting(_SOURCE, "PATH", "their labels: a folder, a file or a pattern")
     work_dir: Path | None = _setting(_PATH, "DIR", "for all outputs (default: work_dirs/CONFIG)")
     batch_size: int | None = _setting(COUNT, "N", "images per process")
     image_size: int | None = _setting(
@@ -139,6 +141,10 @@ class RunOptions:
             hint = f"Did you mean `{close[0]}`?" if close else f"There are: {', '.join(names)}."
             raise ConfigError(f"There is no keyword `{name}`. {hint}")
         return cls(**keywords)
+
+    @property
+    def names_data(self) -> bool:
+        return bool(self.data or self.images or self.labels)
 
     def overrides(self, *prefixes: str) -> bool:
         """Whether `cfg_options` sets a value at, under or above one of these dotted keys."""

@@ -177,3 +177,10 @@ def test_mistakes_speak_of_keywords(keywords, message):
 def test_help_lists_the_keywords():
     assert {"config", "data", "epochs"} <= inspect.signature(sd.train).parameters.keys()
     assert "split: the split to score" in sd.evaluate.__doc__
+
+
+def test_named_images_and_labels_are_remembered(segmentor, shapes, tmp_path):
+    where = dict(images=shapes / "train", labels=shapes / "annotations/instances_train.json")
+    run = sd.train(segmentor, work_dir=tmp_path, iters=1, **where, **QUICK)
+    assert sd.evaluate(tmp_path).scores == run.scores
+    assert sd.check(**where).splits.keys() == {"train", "val"}

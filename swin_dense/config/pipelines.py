@@ -1,7 +1,7 @@
 """Edits to a config's pipelines: the image size, flips, test-time augmentation."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from mmengine.config import Config, ConfigDict
@@ -27,7 +27,7 @@ def drop_steps(cfg: Config, unwanted: Callable[[dict], bool]) -> set[str]:
 
 def set_image_size(cfg: Config, size: int) -> None:
     """Make the crop, or else the short side at test time, `size`; every other size follows."""
-    if not (nominal := nominal_size(cfg)):
+    if not (nominal := _nominal_size(cfg)):
         raise ConfigError(
             f"{option('image_size')} needs a test pipeline that resizes; this config's does not."
         )
@@ -40,10 +40,20 @@ def set_image_size(cfg: Config, size: int) -> None:
                 settings[key] = _scaled(settings[key], ratio)
 
 
-def nominal_size(cfg: Config) -> int | None:
-    """The crop, or else the short side at test time."""
+def test_scale(cfg: Config) -> Sequence[int] | None:
+    """The long and the short side that images are resized to fit at test time."""
+    scales = (step.get("scale") for step in _test_steps(cfg) if type_name(step) == "Resize")
+    return next((scale for scale in scales if isinstance(scale, list | tuple)), None)
+
+
+def _test_steps(cfg: Config) -> list[dict]:
     loaders = [cfg[name] for name in ("test_dataloader", "val_dataloader") if cfg.get(name)]
-    steps = list(nodes([innermost_dataset(loader)["pipeline"] for loader in loaders]))
+    return list(nodes([innermost_dataset(loader)["pipeline"] for loader in loaders]))
+
+
+def _nominal_size(cfg: Config) -> int | None:
+    """The crop, or else the short side at test time."""
+    steps = _test_steps(cfg)
     candidates: list[Any] = [(cfg.model.get("data_preprocessor") or {}).get("size")]
     candidates += [step.get(key) for key in ("crop_size", "size", "scale") for step in steps]
     for candidate in filter(_is_pixels, candidates):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from mmengine.config import Config
 
 from ..config.addons import slow_backbone
-from ..config.pipelines import drop_steps
+from ..config.pipelines import drop_steps, test_scale
 from ..config.schedule import Length
 from ..config.walk import as_list, innermost_dataset, nodes, type_name
 
@@ -80,8 +80,7 @@ def _scales_are_free(cfg: Config, is_set: IsSet) -> bool:
 
 def _adapt_detector(cfg: Config, regularisation: float, is_set: IsSet) -> None:
     pipeline = innermost_dataset(cfg.train_dataloader)["pipeline"]
-    tested = innermost_dataset(cfg.get("val_dataloader") or cfg.train_dataloader)["pipeline"]
-    scale = next((step.get("scale") for step in tested if type_name(step) == "Resize"), None)
+    scale = test_scale(cfg)
     geometric = [
         step for step in pipeline if any("Resize" in type_name(inner) for inner in nodes(step))
     ]

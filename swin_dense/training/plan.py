@@ -95,7 +95,7 @@ def _announce(cfg: Config, options: TrainOptions, finetune: bool, length: schedu
             f"{length.steps} steps are too few for new heads to learn. Expect scores near zero: "
             f"give {option('iters', 300)} or more."
         )
-    if options.data and name in PUBLISHED and not options.resume:
+    if options.names_data and name in PUBLISHED and not options.resume:
         _log.info(
             f"{option('load_from', 'published')} would start from the whole published model, "
             "heads included."

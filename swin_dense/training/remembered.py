@@ -10,6 +10,7 @@ from mmengine.config import Config
 
 from ..config.stored import is_safe_override
 from ..config.walk import differences, nodes
+from ..data import Prepared
 from ..errors import CheckpointError, DataError
 from ..messages import option
 from ..options import EvaluateOptions, RunOptions
@@ -19,39 +20,42 @@ Options = TypeVar("Options", bound=RunOptions)
 
 _log = logging.getLogger("swin_dense")
 
-_PATHS = ("data",)
+_PATHS = ("data", "images", "labels")
 _EDITS = ("image_size", "max_dets", "no_flip", "tile")  # a final config has these applied already
 # Settings that change how a model is started or run, but not what it computes.
 NOT_THE_MODEL = ("init_cfg", "pretrained", "with_cp", "backend")
 
 
-def remember(cfg: Config, options: RunOptions, **facts: Any) -> None:
+def remember(cfg: Config, options: RunOptions, data: Prepared | None, **facts: Any) -> None:
     """Record the options and `facts` in the final config, which goes into each checkpoint."""
     record = dict(cfg.get("trained_with") or {})  # when a final config is run again
-    paths = {name: getattr(options, name) for name in _PATHS}
-    if any(paths.values()):
-        record.update({name: path and str(path.absolute()) for name, path in paths.items()})
+    if data:
+        root = options.data and str(options.data.absolute())
+        record.update(data=root, images=data.images, labels=data.labels)
     record.update({name: getattr(options, name) or record.get(name) for name in _EDITS})
     record["model_options"] = [
         *record.get("model_options", []),
         *([key, value] for key, value in options.cfg_options.items() if key.startswith("model.")),
     ]
-    cfg.trained_with = record | facts
+    cfg.trained_with = dict(record, fingerprint=data and data.fingerprint, **facts)
+
+
+def keeps_old_split(record: Mapping[str, Any] | None) -> bool:
+    """Whether release 0.1 began this run, whose dataset must then be read and split as it did."""
+    return bool(record and record.get("legacy", record.get("data")))
 
 
 def recall_data(options: Options, final_config: Mapping[str, Any]) -> Options:
     """`options` with the dataset of training, unless they name one."""
     record = final_config.get("trained_with") or {}
-    paths = {name: Path(record[name]) for name in _PATHS if record.get(name)}
-    if any(getattr(options, name) for name in _PATHS):
+    if options.names_data:
         return options
-    for name, path in paths.items():
-        if not path.exists():
-            raise DataError(
-                f"The run was trained on {path}, which is no longer there. "
-                f"Say where it is now with {option(name)}."
-            )
-    return replace(options, **paths)
+    if record.get("data") and not Path(record["data"]).exists():
+        raise DataError(
+            f"The run was trained on {record['data']}, which is no longer there. "
+            f"Say where it is now with {option('data')}."
+        )
+    return replace(options, **{name: record.get(name) for name in _PATHS})
 
 
 def recall(cfg: Config, options: EvaluateOptions, checkpoint: Checkpoint) -> EvaluateOptions:

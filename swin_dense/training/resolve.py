@@ -16,7 +16,7 @@ from ..config.files import override
 from ..config.model import ModelShape, fit_model, set_max_dets
 from ..config.tiling import use_tiles
 from ..config.walk import as_list, innermost_dataset, steps_of
-from ..data import Prepared, PreparedSplit, Problem, prepare
+from ..data import Prepared, PreparedSplit, Problem, prepare, small_objects_warning
 from ..data.problems import WARNING
 from ..errors import ConfigError, DataError
 from ..messages import option
@@ -26,7 +26,7 @@ from ..tasks import TASKS, task_for
 from ..weights import Checkpoint, find_checkpoint, published_config, published_source
 from .plan import choose_recipe, is_full_dataset, plan_run
 from .processes import on_rank_zero
-from .remembered import recall_data, remember, warn_of_another_model
+from .remembered import keeps_old_split, recall_data, remember, warn_of_another_model
 
 _log = logging.getLogger("swin_dense")
 
@@ -58,9 +58,11 @@ def resolve_for_training(
     `resumed` is what the run that is being resumed has recorded of itself.
     """
     _start(cfg, options, "train")
-    if loaders.reads_prepared_files(cfg):  # a final config: they may have moved, or be out of date
-        options = recall_data(options, cfg)
-    data = _prepare(cfg, options, "train") if options.data else None
+    legacy = keeps_old_split(resumed)
+    if loaders.reads_prepared_files(cfg) and not options.names_data:
+        # A final config. Its prepared files may have moved, or be out of date.
+        options, legacy = recall_data(options, cfg), keeps_old_split(cfg.trained_with)
+    data = _prepare(cfg, options, "train", legacy=legacy) if options.names_data else None
     if data:
         for phase, split in (("train", "train"), ("val", "val"), ("test", "val")):
             if cfg.get(f"{phase}_dataloader"):
@@ -76,6 +78,8 @@ def resolve_for_training(
     loaders.require_own_files(cfg, ("train", "val"))
     take_over_amp(cfg)
     _apply_tiles(cfg, options)
+    if data and not cfg.get("tile"):
+        _warn_of_small_objects(cfg, data)
 
     recipe = choose_recipe(cfg, options, data, resumed)
     plan_run(cfg, options, recipe == "finetune", last)
@@ -83,7 +87,7 @@ def resolve_for_training(
     cfg.class_names = loaders.classes_of(cfg, "train")
     if not options.recipe:  # a final config keeps the recipe that made it
         recipe = cfg.get("trained_with", {}).get("recipe", recipe)
-    remember(cfg, options, recipe=recipe, fingerprint=data and data.fingerprint)
+    remember(cfg, options, data, recipe=recipe, legacy=legacy)
 
 
 def resolve_for_testing(cfg: Config, options: EvaluateOptions, checkpoint: Checkpoint) -> None:
@@ -93,16 +97,17 @@ def resolve_for_testing(cfg: Config, options: EvaluateOptions, checkpoint: Check
             f"{checkpoint.path} is a {checkpoint.task} model, but {options.config} is for "
             f"{cfg.task}. Give the config that it was trained with."
         )
-    if options.split and not options.data:
+    if options.split and not options.names_data:
         root = innermost_dataset(cfg.test_dataloader).get("data_root") or "data"
         options = replace(options, data=Path(root))
-    if options.data:
-        splits = [options.split or "val"]
-        data = _prepare(cfg, options, "test", classes=checkpoint.classes, splits=splits)
+    if options.names_data:
+        legacy = keeps_old_split((checkpoint.config or {}).get("trained_with"))
+        choices = dict(classes=checkpoint.classes, splits=[options.split or "val"], legacy=legacy)
+        data = _prepare(cfg, options, "test", **choices)
         shape = ModelShape(checkpoint.classes or data.classes)
         if checkpoint.config:
             shape = ModelShape.of_trained(checkpoint.config, shape.classes)
-        _require_same_pixels(data, shape, options.data)
+        _require_same_pixels(data, shape, options.data or options.images)
         fit_model(cfg, shape)
         _use_split(cfg, "test", data, next(iter(data.splits.values())))
     if options.out:
@@ -133,12 +138,15 @@ def _start(cfg: Config, options: TrainOptions | EvaluateOptions, phase: str) -> 
 
 def _prepare(cfg: Config, options: RunOptions, purpose: str, **choices: Any) -> Prepared:
     root = options.data
-    assert root is not None
-    source = zlib.crc32(repr((root.absolute(), choices)).encode(errors="replace"))
+    stuff_head = (cfg.model.get("roi_head") or {}).get("semantic_head") or {}
+    choices.update(images=options.images, labels=options.labels)
+    choices.update(stuff_classes=stuff_head.get("num_classes"))
+    source = zlib.crc32(repr((root and root.absolute(), choices)).encode(errors="replace"))
     folder = Path(cfg.work_dir, "prepared", f"{purpose}-{source:08x}")
     data = on_rank_zero(partial(prepare, root, cfg.task, folder, **choices))
     sizes = ", ".join(f"{split.images} {name}" for name, split in data.splits.items())
-    _log.info(f"Data: {root} ({data.format}): {len(data.classes)} classes; {sizes} images")
+    where = root or options.images or options.labels
+    _log.info(f"Data: {where} ({data.format}): {len(data.classes)} classes; {sizes} images")
     for problem in data.problems:
         if not _is_heeded(problem, options):
             _log.log(
@@ -148,9 +156,17 @@ def _prepare(cfg: Config, options: RunOptions, purpose: str, **choices: Any) -> 
 
 
 def _is_heeded(problem: Problem, options: RunOptions) -> bool:
+    if problem.option == "tile":  # `_warn_of_small_objects` knows this config's size
+        return True
     if problem.option == "max_dets" and options.tile:  # the limit then holds for each tile
         return True
     return bool(problem.option) and (getattr(options, str(problem.option)) or 0) >= problem.value
+
+
+def _warn_of_small_objects(cfg: Config, data: Prepared) -> None:
+    scale = pipelines.test_scale(cfg)
+    if scale and (problem := small_objects_warning(data.sizes, cfg.task, scale)):
+        _log.warning(problem.message)
 
 
 def _use_split(cfg: Config, phase: str, data: Prepared, split: PreparedSplit) -> None:
@@ -161,7 +177,7 @@ def _use_split(cfg: Config, phase: str, data: Prepared, split: PreparedSplit) ->
         cfg[f"{phase}_evaluator"] = task.evaluator_for(cfg, cfg[f"{phase}_evaluator"], data, split)
 
 
-def _require_same_pixels(data: Prepared, shape: ModelShape, root: Path) -> None:
+def _require_same_pixels(data: Prepared, shape: ModelShape, root: object) -> None:
     if data.pixel_type != shape.pixel_type or (data.channels not in (1, shape.channels)):
         raise DataError(
             f"The images in {root} have {data.channels} channel(s) of {data.pixel_type}, but the "

@@ -109,3 +109,11 @@ def test_class_weights_favour_rare_classes(resolved):
 def test_patience_gets_enough_validations(resolved):
     cfg = resolved(UPERNET, iters=240, patience=3)
     assert cfg.train_cfg.val_interval == 20 and cfg.default_hooks.early_stopping.monitor == "mIoU"
+
+
+def test_objects_that_resizing_makes_too_small_are_warned_of(resolved, caplog):
+    resolved(MASK_RCNN, image_size=64)
+    resolved(MASK_RCNN, tile=32)
+    assert "Resizing shrinks" not in caplog.text
+    resolved(MASK_RCNN, image_size=16)
+    assert "Resizing shrinks" in caplog.text and "tile=" in caplog.text

@@ -3,17 +3,15 @@
 python -m benchmarks.onnx_speed CHECKPOINT PHOTO --size 800 1216 [--backbone]
 """
 
-import tempfile
 from pathlib import Path
 
-import onnxruntime
 import torch
 
 from benchmarks import measure
-from swin_dense.deploy.check import compare, in_pytorch, in_runtime
-from swin_dense.deploy.writing import export
+from swin_dense.deploy.check import compare
+from swin_dense.deploy.tracing import traced_checkpoint
 from swin_dense.images import read_image
-from swin_dense.inference.loading import load_model
+from swin_dense.inference.exported import outputs_of, session_of
 
 
 def main() -> None:
@@ -25,16 +23,13 @@ def main() -> None:
     args = parser.parse_args()
     cpu = torch.device("cpu")
     measure.print_header(cpu, ["onnxruntime"])
-    with tempfile.TemporaryDirectory() as folder:
-        export(args.checkpoint, Path(folder, "m.onnx"), backbone_only=args.backbone, report=print)
-        session = onnxruntime.InferenceSession(Path(folder, "m.onnx"))
-    loaded = load_model(args.checkpoint, device=cpu)
-    task = "backbone" if args.backbone else loaded.task
-    pixels = torch.tensor(read_image(args.photo, loaded.channels)).float().permute(2, 0, 1)[None]
+    net, graph = traced_checkpoint(args.checkpoint, None, args.backbone)
+    session, photo = session_of(graph), read_image(args.photo, net.model.backbone.in_channels)
+    pixels = torch.tensor(photo).float().permute(2, 0, 1)[None]
     images = torch.nn.functional.interpolate(pixels, args.size, mode="bilinear").numpy()
     work = {
-        "ONNX Runtime": lambda: in_runtime(session, images),
-        "PyTorch": lambda: in_pytorch(loaded.model, task, images),
+        "ONNX Runtime": lambda: outputs_of(session, images),
+        "PyTorch": torch.no_grad()(lambda: net.tested(images)),
     }
     print(compare(*(run() for run in work.values())).summary)
     measure.print_table(

@@ -1,16 +1,18 @@
 """Comparing an exported file in ONNX Runtime with the model in PyTorch."""
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 import torch
 from torch.nn import functional as F
 
-from .detection import SCORE_THRESHOLD
+from ..errors import CheckpointError
+from ..inference.exported import outputs_of, session_of, set_constant
+from ..openmmlab.traceable import Traceable
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -29,51 +31,25 @@ class Comparison:
     summary: str
 
 
-def comparisons(file: bytes, model: Any, task: str) -> Iterator[Comparison]:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    if task == "detection":  # it finds nothing in noise, and two empty lists would prove nothing
-        file = _without_score_threshold(file)
-    session = onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
-    for size in SIZES:
-        images = _noise(model, *size)
-        expected = in_pytorch(model, task, images, score_thr=0.0)
-        result = compare(in_runtime(session, images), expected)
-        yield Comparison(result.passed, f"{'x'.join(map(str, images.shape))}: {result.summary}")
-
-
-def _without_score_threshold(file: bytes) -> bytes:
-    model = onnx.load_from_string(file)
-    (constant,) = (each for each in model.graph.initializer if each.name == SCORE_THRESHOLD)
-    constant.CopyFrom(onnx.numpy_helper.from_array(np.zeros(1, np.float32), SCORE_THRESHOLD))
-    return model.SerializeToString()
-
-
-def in_runtime(session: onnxruntime.InferenceSession, images: np.ndarray) -> Arrays:
-    names = [output.name for output in session.get_outputs()]
-    return dict(zip(names, session.run(names, {"images": images}), strict=True))
-
-
-@torch.no_grad()
-def in_pytorch(model: Any, task: str, images: np.ndarray, score_thr: float | None = None) -> Arrays:
-    """What testing gives for these raw RGB pixels, in the form of the file's outputs."""
-    height, width = size = images.shape[2:]
-    as_loaded = images[:, ::-1] if images.shape[1] == 3 else images
-    inputs = list(torch.from_numpy(as_loaded.copy()))
-    shapes = dict(img_shape=size, ori_shape=size, scale_factor=(1.0, 1.0))
-    if task == "detection":
-        return _detections(model, inputs, shapes, score_thr)
-    from mmseg.structures import SegDataSample
-
-    samples = [SegDataSample(metainfo=shapes) for _ in inputs]
-    x = model.data_preprocessor(dict(inputs=inputs, data_samples=samples))["inputs"]
-    if task == "backbone":
-        levels = zip(model.backbone.strides, model.backbone(x[..., :height, :width]), strict=True)
-        return {f"stride{stride}": level.numpy() for stride, level in levels}
-    if task == "classification":
-        return {"logits": model(x).numpy()}
-    logits = model.inference(x, [dict(shapes, img_shape=x.shape[2:])])
-    return {"logits": logits[..., :height, :width].numpy()}
+def checked(model: onnx.ModelProto, net: Traceable, checkpoint: object) -> tuple[str, ...]:
+    """What differs at each size. Raises if that is too much."""
+    summaries = []
+    with net.probing() as constants, torch.no_grad():
+        probe = copy.deepcopy(model)
+        for name, value in constants.items():
+            set_constant(probe, name, value)
+        session = session_of(probe)
+        for size in SIZES:
+            images = _noise(net.model, *size)
+            result = compare(outputs_of(session, images), net.tested(images))
+            summaries.append(f"{'x'.join(map(str, images.shape))}: {result.summary}")
+            if not result.passed:
+                raise CheckpointError(
+                    f"The export of {checkpoint} differs from the model, so it was not written. "
+                    f"{summaries[-1]}. Check with `swin-dense predict` that the checkpoint gives "
+                    "finite results; if it does, this is a fault in swin-dense."
+                )
+    return tuple(summaries)
 
 
 def compare(actual: Arrays, expected: Arrays) -> Comparison:
@@ -92,31 +68,12 @@ def compare(actual: Arrays, expected: Arrays) -> Comparison:
 
 def _noise(model: Any, batch: int, height: int, width: int) -> np.ndarray:
     """Blobs and grain, in the range of the training images."""
-    random, bands = torch.Generator().manual_seed(0), model.backbone.in_channels
-    blobs = torch.randn(batch, bands, height // 16 + 2, width // 16 + 2, generator=random)
+    random, channels = torch.Generator().manual_seed(0), model.backbone.in_channels
+    blobs = torch.randn(batch, channels, height // 16 + 2, width // 16 + 2, generator=random)
     x = F.interpolate(blobs, (height, width), mode="bilinear")
     x += 0.2 * torch.randn(x.shape, generator=random)
     preprocessor = model.data_preprocessor
     return (x * getattr(preprocessor, "std", 58) + getattr(preprocessor, "mean", 116)).numpy()
-
-
-def _detections(model: Any, inputs: list, shapes: dict, score_thr: float | None) -> Arrays:
-    from mmdet.structures import DetDataSample
-
-    cfg = model.roi_head.test_cfg
-    usual = cfg.score_thr
-    cfg.score_thr = usual if score_thr is None else score_thr
-    try:
-        samples = [DetDataSample(metainfo=shapes) for _ in inputs]
-        samples = model.test_step(dict(inputs=inputs, data_samples=samples))
-    finally:
-        cfg.score_thr = usual
-    found = [sample.pred_instances for sample in samples]
-    fields = dict(boxes="bboxes", scores="scores", labels="labels")
-    if model.roi_head.with_mask:
-        fields["masks"] = "masks"
-    arrays = {k: np.concatenate([x.get(v).numpy() for x in found]) for k, v in fields.items()}
-    return arrays | {"image_index": np.repeat(np.arange(len(found)), [len(x) for x in found])}
 
 
 def _compare_detections(actual: Arrays, expected: Arrays) -> Comparison:

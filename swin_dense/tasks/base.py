@@ -10,6 +10,7 @@ from mmengine.config import Config
 from ..config.walk import metrics_of, nodes, type_name
 from ..data import Prepared, PreparedSplit
 from ..errors import DataError
+from ..openmmlab.traceable import Traceable
 from ..results import Result
 from .comparisons import Pair
 from .recipes import Recipe
@@ -26,7 +27,9 @@ class Task(ABC):
     result_type: ClassVar[type]
     draw_comparison: ClassVar[Callable[..., Pair]]  # the labels beside a prediction
     recipe: ClassVar[Recipe]  # for fine-tuning
+    traceable: ClassVar[type[Traceable]]  # a model as it is exported
     can_tile: ClassVar[bool] = True
+    counted_size: ClassVar[tuple[int, int] | None] = None  # for FLOPs; None: the test size
 
     @abstractmethod
     def recognises(self, model: Mapping[str, Any]) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..openmmlab.cls.traceable import TraceableClassifier
 from ..results import Classification, names_for
 from . import comparisons, recipes
 from .base import Task
@@ -16,6 +17,7 @@ class ClassificationTask(Task):
     metric = "TopKAccuracy"
     result_type = Classification
     recipe = recipes.FOR_CLASSIFIERS
+    traceable = TraceableClassifier
     draw_comparison = staticmethod(comparisons.of_classes)
     can_tile = False
 

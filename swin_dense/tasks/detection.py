@@ -10,6 +10,7 @@ from mmengine.config import Config
 from ..config.model import predicts_masks
 from ..config.walk import as_list, nodes, type_name
 from ..data import Prepared, PreparedSplit
+from ..openmmlab.det.traceable import TraceableDetector
 from ..results import Detections
 from . import comparisons, recipes
 from .base import Task
@@ -33,6 +34,8 @@ class DetectionTask(Task):
     dump_metric = "FastDumpDetResults"
     result_type = Detections
     recipe = recipes.FOR_DETECTORS
+    traceable = TraceableDetector
+    counted_size = (1280, 800)
     draw_comparison = staticmethod(comparisons.of_detections)
 
     def recognises(self, model: Mapping[str, Any]) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..config.pipelines import replace_step
 from ..config.walk import as_list, type_name
+from ..openmmlab.seg.traceable import TraceableSegmentor
 from ..results import Segmentation, label_dtype
 from . import comparisons, recipes
 from .base import Task
@@ -18,6 +19,7 @@ class SegmentationTask(Task):
     metric, upstream_metric = "DetailedIoUMetric", "IoUMetric"
     result_type = Segmentation
     recipe = recipes.FOR_SEGMENTORS
+    traceable = TraceableSegmentor
     draw_comparison = staticmethod(comparisons.of_label_maps)
 
     def recognises(self, model: Mapping[str, Any]) -> bool:

@@ -1,17 +1,19 @@
 """Tiny models whose every weight matters, and their exports."""
 
+from functools import cache
+
 import numpy as np
-import onnx
-import onnxruntime
 import torch
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
 from torch.nn import functional as F
 
 from swin_dense.config.files import load_config
+from swin_dense.config.model import set_num_classes
 from swin_dense.config.slim import slim
-from swin_dense.config.walk import set_num_classes
-from swin_dense.deploy.models import graph_of
+from swin_dense.deploy.tracing import traced
+from swin_dense.openmmlab.traceable import TraceableBackbone
+from swin_dense.tasks import task_for
 
 CLASSES = ["cat", "Hündin", '猫 "quoted", <b>']
 
@@ -20,7 +22,7 @@ def tiny_model(name, options=None):
     """A config and its model. Biases, tables and running statistics are far from their defaults."""
     cfg = load_config(name)
     slim(cfg)
-    cfg.model.backbone.update(embed_dims=16, depths=[2, 2, 2, 2], num_heads=[1, 2, 2, 4])
+    cfg.model.backbone.update(embed_dims=16, depths=[1, 1, 1, 1], num_heads=[1, 2, 2, 4])
     _halve_backbone_widths(cfg.model)
     set_num_classes(cfg.model, len(CLASSES))
     cfg.merge_from_dict({f"model.{key}": value for key, value in (options or {}).items()})
@@ -40,26 +42,25 @@ def tiny_model(name, options=None):
 
 
 def _halve_backbone_widths(model):
-    for name in ("neck", "decode_head", "auxiliary_head", "head"):
+    for name in ("neck", "decode_head", "auxiliary_head", "head", "panoptic_head"):
         if isinstance(part := model.get(name), dict):
             part["in_channels"] = (np.array(part["in_channels"]) // 2).tolist()
 
 
-def session_of(model, backbone_only=False):
-    graph, outputs = graph_of(model, backbone_only)
-    file = graph.model(outputs, {})
-    onnx.checker.check_model(file, full_check=True)
-    return open_session(file.SerializeToString())
+def tiny_net(name, options=None, backbone_only=False):
+    cfg, model = tiny_model(name, options)
+    return (TraceableBackbone if backbone_only else task_for(cfg).traceable)(model)
 
 
-def open_session(file):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1
-    return onnxruntime.InferenceSession(file, options, providers=["CPUExecutionProvider"])
+@cache
+def whole_export(name):
+    """A model with shifted windows on its first and last level, and its graph. Change neither."""
+    net = tiny_net(name, {"backbone.depths": [2, 1, 1, 2]})
+    return net, traced(net)
 
 
-def photos(batch, height, width, bands=3):
+def photos(batch, height, width, channels=3):
     random = torch.Generator().manual_seed(height * width)
-    blobs = torch.rand(batch, bands, height // 12 + 1, width // 12 + 1, generator=random)
+    blobs = torch.rand(batch, channels, height // 12 + 1, width // 12 + 1, generator=random)
     x = F.interpolate(blobs, (height, width), mode="bilinear")
     return (x * 215 + torch.rand(x.shape, generator=random) * 40).round().numpy()

@@ -1,0 +1,140 @@
+"""A checkpoint's model as an ONNX graph, by PyTorch's exporter."""
+
+import inspect
+import io
+import json
+import logging
+import warnings
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from mmengine.model import ImgDataPreprocessor
+from torch import nn
+
+from .. import __version__
+from ..backbone import SwinDense
+from ..config.walk import type_name
+from ..errors import ConfigError
+from ..inference.exported import PRODUCER
+from ..inference.loading import load_model
+from ..messages import option
+from ..openmmlab.traceable import NoOnnxForm, Traceable, TraceableBackbone
+from ..tasks import TASKS
+from ..weights import (
+    Checkpoint,
+    backbone_arguments,
+    load_weights,
+    published_config,
+    read_checkpoint,
+)
+
+_log = logging.getLogger("swin_dense")
+
+OPSET = 17  # the first with LayerNormalization
+_MAX_BYTES = 2**31 - 2**24  # protobuf's limit, less room for the nodes
+_GEOMETRIC_STEPS = ("Resize", "Crop", "Pad")
+
+
+def traced_checkpoint(
+    checkpoint: Any, config: Any, backbone_only: bool
+) -> tuple[Traceable, onnx.ModelProto]:
+    model, steps, metadata = _opened(checkpoint, config, backbone_only)
+    try:
+        net = (TraceableBackbone if backbone_only else TASKS[metadata["task"]].traceable)(model)
+        for step in steps:  # the caller is told of these, and cannot be left to guess others
+            if not any(word in step["type"] for word in _GEOMETRIC_STEPS):
+                raise NoOnnxForm(f"its test pipeline's step {step['type']}")
+        graph = traced(net)
+    except NoOnnxForm as error:
+        remedy = (
+            "The classifier, UPerNet, and Faster, Mask and Cascade R-CNN can be exported. "
+            f"{option('backbone', True)} exports any model's backbone alone."
+        ) * (not backbone_only)
+        if not isinstance(model.backbone, SwinDense):
+            remedy = f'For a Swin, pass a {option("config")} whose backbone has type="SwinDense".'
+        cause = f"{checkpoint} cannot be exported: there is no ONNX form for {error}."
+        raise ConfigError(f"{cause}\n{remedy}".strip()) from error
+    metadata |= dict(test_steps=steps, **net.settings)
+    texts = {
+        k: v if isinstance(v, str) else json.dumps(v, default=str) for k, v in metadata.items()
+    }
+    onnx.helper.set_model_props(graph, {k: v for k, v in texts.items() if v != "null"})
+    return net, graph
+
+
+def _opened(checkpoint: Any, config: Any, backbone_only: bool) -> tuple[Any, list[dict], dict]:
+    """The model, its test steps between reading and packing, and what the file says of it."""
+    if backbone_only and config is None and not published_config(checkpoint):
+        opened = read_checkpoint(checkpoint)
+        if opened.config is None:
+            return _bare_backbone(opened), [], dict(task="backbone")
+    loaded = load_model(checkpoint, config, "cpu")
+    steps = [{**s, "type": type_name(s)} for s in loaded.test_steps if "Pack" not in type_name(s)]
+    metadata = dict(task="backbone", pixel_type=loaded.pixel_type, tile=loaded.tile)
+    if not backbone_only:
+        metadata.update(task=loaded.task, classes=loaded.class_names)
+        metadata.update(best_threshold=loaded.best_threshold)
+    return loaded.model, steps, metadata
+
+
+def _bare_backbone(checkpoint: Checkpoint) -> nn.Module:
+    """Weights that come with no config, such as ImageNet's, as the model their shapes imply."""
+    with torch.random.fork_rng([]):
+        net = SwinDense(**backbone_arguments(checkpoint))
+    if net.in_channels != 3:
+        raise ConfigError(
+            f"{checkpoint.path} takes {net.in_channels} channels, and does not say how they were "
+            f"normalised. Pass the model's config with {option('config')}."
+        )
+    _log.info(f"{checkpoint.path} has no config, so the file gets ImageNet's normalisation.")
+    load_weights(net, checkpoint.state_dict)
+    mean, std = (123.675, 116.28, 103.53), (58.395, 57.12, 57.375)
+    preprocessor = ImgDataPreprocessor(mean, std, bgr_to_rgb=True)
+    return nn.ModuleDict(dict(backbone=net, data_preprocessor=preprocessor))
+
+
+def traced(net: Traceable) -> onnx.ModelProto:
+    if (size := sum(weight.nbytes for weight in net.parameters())) > _MAX_BYTES:
+        raise NoOnnxForm(f"{size / 2**30:.1f} GiB of weights (one file holds 2)")
+    model = onnx.load_from_string(_exported(net))
+    model.producer_name, model.producer_version = PRODUCER, __version__
+    graph = model.graph
+    del graph.input[1:], graph.output[len(net.outputs) :]
+    for name, value in net.constants.items():
+        graph.initializer.append(onnx.numpy_helper.from_array(value.numpy(), name))
+    for output, shape in zip(graph.output, net.outputs.values(), strict=True):
+        kind = output.type.tensor_type.elem_type
+        output.CopyFrom(onnx.helper.make_tensor_value_info(output.name, kind, shape))
+    return model
+
+
+def _exported(net: Traceable) -> bytes:
+    file = io.BytesIO()
+    parts = ", ".join(f"{name} {type(x).__name__}" for name, x in net.model.named_children())
+    # The exporter that traces: the newer one is many times slower, and starts at opset 18.
+    has_choice = "dynamo" in inspect.signature(torch.onnx.export).parameters
+    with warnings.catch_warnings(record=True) as frozen, torch.no_grad():
+        warnings.simplefilter("ignore")
+        # A tensor or size that reaches Python stays in the graph as the example's...
+        warnings.filterwarnings("always", "Converting a tensor|Using len|Iterating over a tensor")
+        # ...but these read sizes only to assert or to warn.
+        warnings.filterwarnings("ignore", module="torch$|mmseg.models.utils.wrappers")
+        try:
+            torch.onnx.export(
+                net.eval(),
+                (torch.zeros(2, net.model.backbone.in_channels, 45, 75), *net.constants.values()),
+                file,
+                input_names=["images", *net.constants],
+                output_names=[*net.outputs, *net.taps],
+                dynamic_axes={"images": {0: "batch", 2: "height", 3: "width"}},
+                opset_version=OPSET,
+                **({"dynamo": False} if has_choice else {}),
+            )
+        except torch.onnx.OnnxExporterError as error:
+            raise NoOnnxForm(f"one of its parts ({parts}): {error}".split(". ")[0]) from error
+    if frozen:
+        place = f"{Path(frozen[0].filename).name}, line {frozen[0].lineno}"
+        raise NoOnnxForm(f"one of its parts ({parts}), which branches on a tensor in {place}")
+    return file.getvalue()

@@ -1,0 +1,167 @@
+"""One file against PyTorch, at sizes from a single pixel to several windows on the last level."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from swin_dense.deploy.check import checked, compare
+from swin_dense.deploy.tracing import traced
+from swin_dense.errors import CheckpointError
+from swin_dense.inference.exported import outputs_of, session_of, set_constant
+from swin_dense.openmmlab.traceable import NoOnnxForm
+from tests.deploy.models import photos, tiny_net, whole_export
+
+CLASSIFIER, UPERNET, MASK_RCNN = "swin_t_imagenet", "upernet_swin_t_ade20k", "mask_rcnn_swin_t_coco"
+SIZES = [(1, 1, 1), (3, 5, 3), (1, 2, 301), (2, 97, 33), (1, 224, 224), (1, 229, 263)]
+FEW_SIZES = [(2, 5, 3), (2, 9, 30), (1, 131, 75)]
+
+
+@torch.no_grad()
+def check(net, graph=None, sizes=FEW_SIZES):
+    """Returns the file's outputs at each size."""
+    session, results = session_of(graph or traced(net)), []
+    for size in sizes:
+        images = photos(*size, net.model.backbone.in_channels)
+        actual, expected = outputs_of(session, images), net.tested(images)
+        assert {k: (x.shape, x.dtype) for k, x in actual.items()} == {
+            k: (x.shape, x.dtype) for k, x in expected.items()
+        }
+        for name in expected.keys() - {"boxes", "labels", "masks"}:  # near ties may swap those
+            np.testing.assert_allclose(actual[name], expected[name], 1e-4, 1e-4, err_msg=str(size))
+        result, count = compare(actual, expected), len(expected.get("boxes", ()))
+        assert result.passed, (size, result.summary)
+        assert count == 0 or result.summary.startswith(f"{count} of {count} "), result.summary
+        results.append(actual)
+    return results
+
+
+@pytest.mark.parametrize("name", [CLASSIFIER, UPERNET, MASK_RCNN])
+def test_every_size(name):
+    net, graph = whole_export(name)
+    onnx.checker.check_model(graph, full_check=True)
+    assert [(each.domain, each.version) for each in graph.opset_import] == [("", 17)]
+    assert [each.name for each in graph.graph.input] == ["images"]
+    found = check(net, graph, SIZES)[-1]
+    if name == MASK_RCNN:
+        assert list(found) == ["boxes", "scores", "labels", "image_index", "masks"]
+        assert len(found["boxes"]) == 100 and len(set(found["labels"])) > 1
+        assert 0 < found["masks"].mean() < 0.5
+
+
+def test_no_detections():
+    graph = onnx.ModelProto()
+    graph.CopyFrom(whole_export(MASK_RCNN)[1])
+    set_constant(graph, "score_thr", 1.0)
+    found = outputs_of(session_of(graph), photos(2, 45, 50))
+    assert [x.shape for x in found.values()] == [(0, 4), (0,), (0,), (0,), (0, 45, 50)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(window_size=12, act_cfg=dict(type="GELU", approximate="tanh"), patch_norm=False),
+        dict(use_abs_pos_embed=True, qkv_bias=False, qk_scale=0.4, patch_size=2, out_indices=[1]),
+        dict(variant="v2", window_size=8, shift_small_maps=False),
+        dict(variant="mixer", window_size=4, shift_small_maps=False),
+    ],
+    ids=str,
+)
+def test_backbones(options):
+    options = dict(shift_small_maps=True, out_indices=(0, 1), depths=[2, 1, 1, 1]) | options
+    check(tiny_net(CLASSIFIER, dict(backbone=options), backbone_only=True), sizes=SIZES[:4])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {
+            "backbone.in_channels": 5,
+            "data_preprocessor": dict(mean=range(90, 95), std=range(50, 55), bgr_to_rgb=False),
+            "data_preprocessor.test_cfg": dict(size=(40, 80)),
+            "decode_head": dict(type="UPerHead", align_corners=True, pool_scales=(2, 5)),
+            "decode_head.norm_cfg": dict(type="GN", num_groups=4),
+        },
+        {
+            "data_preprocessor": dict(test_cfg=dict(size_divisor=32), pad_val=1, bgr_to_rgb=False),
+            "decode_head": dict(
+                _delete_=True,
+                type="FCNHead",
+                in_channels=32,
+                in_index=1,
+                channels=8,
+                num_classes=3,
+                act_cfg=dict(type="PReLU"),
+            ),
+        },
+    ],
+    ids=["settings", "another head"],
+)
+def test_other_segmentors(options):
+    check(tiny_net(UPERNET, options))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("cascade_mask_rcnn_swin_t_coco", {}),
+        (
+            "faster_rcnn_swin_t_coco",
+            {"neck.type": "PAFPN", "roi_head.bbox_head.reg_class_agnostic": True},
+        ),
+    ],
+    ids=["cascade", "faster"],
+)
+def test_other_detectors(name, options):
+    assert len(check(tiny_net(name, options))[-1]["boxes"]) > 10
+
+
+def test_a_detectors_settings_and_no_proposals():
+    options = {
+        "roi_head.bbox_roi_extractor.finest_scale": 8,  # boxes on every level
+        "roi_head.mask_head.class_agnostic": True,
+        "roi_head.mask_roi_extractor.roi_layer": dict(aligned=False, sampling_ratio=2),
+        "test_cfg.rpn.min_bbox_size": 6,  # more than the first image has
+        "test_cfg.rcnn": dict(max_per_img=-1, score_thr=0.3, mask_thr_binary=0.2),
+    }
+    first, _, last = check(tiny_net(MASK_RCNN, options))
+    assert first["masks"].shape == (0, 5, 3) and len(last["boxes"]) > 10
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "named"),
+    [
+        ("htc_swin_t_coco", {}, "architecture, HybridTaskCascade"),
+        ("mask2former_swin_t_coco", {}, "architecture, .*Mask2Former"),
+        ("mask2former_swin_t_ade20k", {}, "decode head, .*Mask2FormerHead"),
+        ("dino_swin_t_coco", {}, "architecture, .*DINO"),
+        (MASK_RCNN, {"test_cfg.rcnn.nms.type": "soft_nms"}, "soft_nms"),
+        (MASK_RCNN, {"test_cfg.rcnn.nms.class_agnostic": True}, "nms.class_agnostic"),
+        (UPERNET, {"test_cfg.mode": "slide"}, "slide"),
+        (UPERNET, {"decode_head": dict(type="PSPHead", in_channels=16, in_index=0)}, "PSPHead"),
+    ],
+)
+def test_anything_else_is_refused_by_name(name, options, named):
+    with pytest.raises(NoOnnxForm, match=named):
+        traced(tiny_net(name, options))
+
+
+def test_a_subclass_is_not_taken_for_its_parent():
+    net = tiny_net(MASK_RCNN)
+    net.model.rpn_head.__class__ = type("MyRPNHead", (type(net.model.rpn_head),), {})
+    with pytest.raises(NoOnnxForm, match="proposal head, MyRPNHead"):
+        traced(net)
+
+
+def test_code_that_branches_on_a_size_is_refused():
+    net = tiny_net(CLASSIFIER, {"backbone.out_indices": [0]}, backbone_only=True)
+    net.model.backbone.norm0.register_forward_hook(lambda _, x, y: y if y.shape[1] < 999 else -y)
+    with pytest.raises(NoOnnxForm, match=r"branches on a tensor in test_tracing\.py"):
+        traced(net)
+
+
+def test_the_check_fails_for_another_models_file():
+    net, graph = whole_export(CLASSIFIER)
+    assert len(checked(graph, net, "m.pth")) == 3
+    with pytest.raises(CheckpointError, match=r"m\.pth differs from the model"):
+        checked(graph, tiny_net(CLASSIFIER), "m.pth")

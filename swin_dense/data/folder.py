@@ -96,6 +96,7 @@ class Folder:
         if any(place.suffix.lower() in YAML_SUFFIXES for place in label_places):
             self._labels.update(self.all_files(".txt"))
         self.broken_json: dict[Path, DataError] = {}
+        self.pictures: set[Path] = set()  # masks of these images that are not the labels
         self.begin_reading()
 
     def begin_reading(self) -> None:
@@ -184,6 +185,11 @@ class Folder:
     @cached_property
     def image_stems(self) -> set[str]:
         return {fold(image.stem) for image in self.images}
+
+    @cached_property
+    def images_by_name(self) -> dict[str, Path]:
+        """With and without the suffix."""
+        return {fold(key): image for image in self.images for key in (image.name, image.stem)}
 
     def in_split(self, images: Iterable[Path], split: str | None) -> list[Path]:
         """Where a split has its own folder, a namesake in another split's is another image."""

@@ -6,6 +6,7 @@ from operator import mul
 
 import numpy as np
 
+from ..images import rle
 from .description import Instance, Polygon
 
 _ELLIPSE_POINTS = 48
@@ -60,6 +61,29 @@ def box_instance(
     if not angle:
         return Instance(name, box)
     return Instance(name, outline=[rotated(rectangle(box), angle, pivot)], rotated=True)
+
+
+def box_of(instance: Instance) -> list[float]:
+    """As the labels state it, before any check."""
+    if isinstance(instance.outline, dict):
+        return rle.bounds(instance.outline)
+    polygons = [part for part in instance.outline or () if len(part) >= 6]
+    return bounds(polygons) if polygons else instance.box or [0, 0, 0, 0]
+
+
+def joined(parts: list[Instance], size: tuple[int, int] | None) -> Instance:
+    """One object from a group of shapes, in an image of this width and height."""
+    if len(parts) == 1:
+        return parts[0]
+    outlines = [part.outline for part in parts if part.outline and not part.rotated]
+    if not outlines:
+        return Instance(parts[0].name, bounds([rectangle(box_of(part)) for part in parts]))
+    polygons = [each for outline in outlines if isinstance(outline, list) for each in outline]
+    masks = [rle.decode(outline) for outline in outlines if isinstance(outline, dict)]
+    if not masks or size is None:
+        return Instance(parts[0].name, outline=polygons)
+    masks.append(rle.decode(rle.to_rle(polygons, size[1], size[0])))
+    return Instance(parts[0].name, outline=rle.encode(np.any(masks, axis=0)))
 
 
 def clip_box(box: list[float], width: int, height: int) -> list[float]:

@@ -1,10 +1,22 @@
 """Classification: a folder for each class, with or without folders for the splits above them."""
 
+from collections import defaultdict
+from pathlib import Path
+
+from ...errors import DataError
+from ...messages import option
 from ..description import CLASSIFICATION, TRAIN, Dataset, Sample
 from ..folder import Folder
-from ..names import class_name, holds_images, is_only_a_split, split_named
+from ..mask_content import MASK, PHOTO, look_at
+from ..names import class_name, holds_images, is_only_a_split, split_named, without_split
 from ..problems import WARNING, Kind
+from .accounting import describe_images, describe_unread
+from .choices import is_many
+from .split_lists import apply_split_lists, find_split_lists
+from .unread import find_unread
 
+# Names of roles that hardly any class has. `mask`, `label` and `photo` can be classes.
+_ROLES = {"images", "imgs", "jpegimages", "masks", "labels", "annotations", "gt", "groundtruth"}
 _NO_CLASS = Kind(
     WARNING,
     "Images outside any class's folder, which are left out",
@@ -12,12 +24,17 @@ _NO_CLASS = Kind(
 )
 
 
-def read_class_folders(folder: Folder) -> Dataset | None:
-    places = [folder.folders(image) for image in folder.images]
+def read_class_folders(folder: Folder, *, stated: bool = False) -> Dataset | None:
+    """`stated`: the user has named these folders as the labels of a classifier."""
+    images = folder.label_images if folder.settled else folder.images
+    places = [folder.folders(image) for image in images]
+    if named := folder.labels_path or folder.images_path:  # its own name is no class
+        skip = len(folder.folders(named / "*"))
+        places = [(*filter(is_only_a_split, place[:skip]), *place[skip:]) for place in places]
     # Only the outermost folder can name a split: `train` is also a vehicle.
     has_splits = any(len(place) > 1 and is_only_a_split(place[0]) for place in places)
     samples = []
-    for image, place in zip(folder.images, places, strict=True):
+    for image, place in zip(images, places, strict=True):
         sample = Sample(image, image)
         if has_splits:
             sample.split = split_named(place[0]) or place[0] if place else TRAIN
@@ -25,15 +42,54 @@ def read_class_folders(folder: Folder) -> Dataset | None:
         sample.label = class_name(place[0]) if place else None
         samples.append(sample)
 
-    labelled = [sample for sample in samples if sample.label]
     classes = sorted({sample.label for sample in samples if sample.label})
-    if not any(not holds_images(name) and not is_only_a_split(name) for name in classes):
+    real = [name for name in classes if stated or not holds_images(name)]
+    if all(map(is_only_a_split, real)) or (not has_splits and len(real) < 2):
         return None
-    if not has_splits and sum(not holds_images(name) for name in classes) < 2:
-        return None
-    splits = {sample.split for sample in labelled}
-    for sample in samples:
-        if not sample.label and sample.split in splits:
-            folder.problems.add(_NO_CLASS, sample.image)
+    splits = {sample.split for sample in samples if sample.label}
+    strays = [s.image for s in samples if not s.label and s.split in splits]
     samples = [sample for sample in samples if sample.label or sample.split not in splits]
+    if not has_splits and not folder.legacy:
+        samples = apply_split_lists(samples, find_split_lists(folder), folder)
+    if not (stated or folder.legacy):
+        _require_only_classes(samples, strays, folder)
+    for image in strays:
+        folder.problems.add(_NO_CLASS, image)
     return Dataset(folder.root, "a folder per class", CLASSIFICATION, samples, classes)
+
+
+def _require_only_classes(samples: list[Sample], strays: list[Path], folder: Folder) -> None:
+    """Any layout that is not understood has folders of images, and would pass for this one."""
+    by_class = defaultdict(list)
+    for sample in samples:
+        if sample.label:
+            by_class[sample.label].append(sample.image)
+    places = {name for sample in samples for name in folder.folders(sample.image)}
+    roles = {name for name in places if "".join(without_split(name)) in _ROLES}
+    roles = {name for name in roles if name in by_class or not holds_images(name)}
+    doubtful = [s.image for s in samples if roles and roles & set(folder.folders(s.image))]
+    if len(by_class) <= 4:
+        looks = {name: look_at(files[len(files) // 2])[0] for name, files in by_class.items()}
+        photos = {len(by_class[name]) for name in by_class if looks[name] == PHOTO}
+        for name, files in by_class.items():
+            doubtful += files if looks[name] == MASK and len(files) in photos else []
+    unread = find_unread(folder, folder.explained)
+    lines = describe_unread(
+        [each for each in unread if not each.per_image or len(each.files) > len(samples) / 5],
+        folder,
+    )
+    if doubtful:
+        lines += describe_images((sample.image for sample in samples), folder)
+    if is_many(len(strays), len(strays) + len(samples)):
+        lines += describe_images(strays, folder, "images outside any class's folder")
+    if lines:
+        top = folder.labels_path or folder.images_path or folder.root
+        raise DataError(
+            f"{folder.root} could be a folder per class, but it holds more than that:\n"
+            + "".join(f"  {line}\n" for line in lines)
+            + "Masks must share a part of their name with their image. To pair two folders, give "
+            f"{option('images')} and {option('labels')}.\n"
+            * bool(doubtful)
+            + "If the folders are the classes, say so (training and testing take the same options):\n"
+            f"  {folder.command(labels=top, task=CLASSIFICATION)}"
+        )

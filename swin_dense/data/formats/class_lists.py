@@ -2,14 +2,15 @@
 
 import csv
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 from ...errors import DataError
 from ..description import IGNORED_LABEL, ClassEntry, Dataset
 from ..folder import Folder
-from ..names import class_name, fold, is_background_marker, loose
-from ..text import number, read_lines
+from ..names import class_name, fold, is_background_marker, is_total, loose
+from ..text import number, read_lines, read_start
 
 _ADE20K = "objectinfo150.txt"
 _MMSEG_SPELLING = {"television": "television receiver"}  # its one exception
@@ -43,9 +44,9 @@ class _Row:
 
 def find_class_list(folder: Folder, *, for_masks: bool) -> list[ClassEntry]:
     """The folder's class list, or an empty one. Copies in several splits must agree."""
-    candidates = folder.files(".txt", ".names", ".csv", ".labels")
+    candidates = folder.all_files(".txt", ".names", ".csv", ".labels")
     for name in _FILE_NAMES:
-        files = [file for file in candidates if fold(file.name) == name]
+        files = [f for f in candidates if fold(f.name) == name and not _is_about_images(f)]
         lists = [_read(file, for_masks) for file in files]
         for file, entries in zip(files, lists, strict=True):
             if entries != lists[0]:
@@ -53,6 +54,7 @@ def find_class_list(folder: Folder, *, for_masks: bool) -> list[ClassEntry]:
                     f"{files[0]} and {file} list different classes. Make them the same."
                 )
         if lists and lists[0]:
+            folder.explained.update(files)
             return lists[0]
     return []
 
@@ -61,13 +63,28 @@ def is_class_list(file: Path) -> bool:
     return fold(file.name) in _FILE_NAMES
 
 
-def declare_classes(dataset: Dataset, folder: Folder) -> None:
-    """For formats that name each object's class: those of a list first, then the rest by name."""
-    names = (entry.name for entry in find_class_list(folder, for_masks=False))
-    unused = {"background"} if any(fold(f.name) == _CVAT for f in folder.files(".txt")) else set()
-    listed = [n for n in names if n and not is_background_marker(n) and n not in unused]
+def declare_classes(dataset: Dataset, folder: Folder) -> Dataset:
+    """For formats that name each object's class: those declared first, then the rest by name."""
+    names = [entry.name for entry in find_class_list(folder, for_masks=False)]
+    is_cvat = any(fold(file.name) == _CVAT for file in folder.all_files(".txt"))
+    listed = [
+        name
+        for name in dataset.classes or names
+        if name and not is_background_marker(name) and not (is_cvat and name == "background")
+    ]
     used = {instance.name for sample in dataset.samples for instance in sample.instances}
-    dataset.classes = list(dict.fromkeys([*listed, *sorted(used)]))
+    dataset.classes = list(dict.fromkeys([*without_total(listed, used), *sorted(used)]))
+    return dataset
+
+
+def without_total(names: list[str], used: Collection[str]) -> list[str]:
+    """A table's last row is a sum, unless it labels something, as on receipts."""
+    return names[:-1] if names and is_total(names[-1]) and names[-1] not in used else names
+
+
+def _is_about_images(file: Path) -> bool:
+    """`labels.txt` and Roboflow's `_classes.csv` may also give each image its class."""
+    return len(re.findall(r"(?i)\.(jpe?g|png|tiff?|bmp)\b", read_start(file, 4096))) > 1
 
 
 def _read(file: Path, for_masks: bool) -> list[ClassEntry]:
@@ -77,7 +94,7 @@ def _read(file: Path, for_masks: bool) -> list[ClassEntry]:
             return _ade20k(lines)
         if lines and all(re.fullmatch(r".+:(\d+,\d+,\d+)?:.*:.*", line) for line in lines):
             return [_cvat(line, value) for value, line in enumerate(lines)]
-        table = _table(lines)
+        table = _table(lines := _without_sum_row(lines))
         if not table and file.suffix.lower() == ".csv" and re.search("[,;]", "".join(lines)):
             raise ValueError("it needs the columns `name` and `value`, or `name`, `r`, `g` and `b`")
     except (ValueError, IndexError) as error:
@@ -89,6 +106,22 @@ def _read(file: Path, for_masks: bool) -> list[ClassEntry]:
     if len(lines) > 1 and lines[0] == IGNORED_LABEL and is_background_marker(lines[1]):
         lines = lines[1:]  # LabelMe gives it the value -1
     return [_entry(line, value) for value, line in enumerate(lines)]
+
+
+def _without_sum_row(lines: list[str]) -> list[str]:
+    """A last row called Total that does not fit the table above it."""
+    cells = re.split(r"[,;\t]|\s+(?=\d)|(?<=\d)\s+", lines[-1]) if lines else []
+    if not any(is_total(cell.strip(' "')) for cell in cells) or not (above := _table(lines[:-1])):
+        return lines
+    try:
+        table = _table(lines)
+    except ValueError:
+        table = []
+    fits = (
+        table and is_total(table[-1].name or "") and table[-1].value not in {e.value for e in above}
+    )
+    in_order = [entry.value for entry in above] == list(range(len(above)))
+    return lines if fits and (not in_order or table[-1].value == len(above)) else lines[:-1]
 
 
 def _is_table_of_values(table: list[ClassEntry], lines: list[str]) -> bool:

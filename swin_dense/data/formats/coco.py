@@ -1,19 +1,19 @@
 """COCO JSON, as COCO, CVAT, Roboflow, Label Studio and scripts write it."""
 
 import math
-from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 from ...errors import DataError
 from ...images import rle
 from .. import geometry
-from ..description import DETECTION, IGNORED_LABEL, TEST, TRAIN, Dataset, Instance, Outline, Sample
-from ..folder import Folder
-from ..names import class_name, is_background_marker, split_named, words
-from ..problems import ERROR, WARNING, Kind, Problems
+from ..description import IGNORED_LABEL, TRAIN, Dataset, Instance, Outline, Sample
+from ..folder import OTHER_COCO_TASKS, Folder
+from ..names import class_name, is_background_marker
+from ..problems import NOTE, WARNING, Kind, Problems
 from ..text import flag, number, numbers, stated_size
-from .faults import BAD_LABEL, MALFORMED, cause_of, report_broken_json
+from .faults import BAD_LABEL, KEYPOINTS, MALFORMED, cause_of, report_broken_json
+from .manifests import Manifest, read_manifests
 
 Content = dict[str, Any]
 
@@ -22,88 +22,66 @@ _NO_SUCH_IMAGE = Kind(
     "Annotations whose `image_id` is not in `images`, which are dropped",
     "If their images should be used, list those in `images`.",
 )
-_UNUSED_FILE = Kind(
-    WARNING,
-    "COCO files that are not read, as the splits have their own",
-    "To use one instead, give its path in place of the folder's.",
-)
-_TWO_FILES = Kind(
-    ERROR,
-    "Images that two files of one split both label",
-    "Keep one of the files, or give its path in place of the folder's.",
-)
+_REPEATED_IDS = Kind(NOTE, "Files with repeated annotation ids, whose annotations are all kept")
 
 
 def read_coco(folder: Folder) -> Dataset | None:
-    files = {
-        file: content
-        for file, content in folder.json_files.items()
-        if isinstance(content, dict) and isinstance(content.get("images"), list)
-    }
+    files = folder.take_json(_is_coco)
     if not files:
         return None
     report_broken_json(folder)
-    dataset = Dataset(folder.root, "COCO JSON", DETECTION, [])
-    for split, chosen in _by_split(list(files), folder).items():
-        sources: dict[Path, Path] = {}
-        for file in chosen:
-            try:
-                samples = _read_file(file, files[file], split, folder, dataset)
-            except MALFORMED as error:
-                raise DataError(
-                    f"{file} is not valid COCO JSON: {cause_of(error)}. Fix it or export it again."
-                ) from None
-            for sample in samples:
-                if (other := sources.setdefault(sample.image, file)) != file:
-                    folder.problems.add(_TWO_FILES, sample, f"in {other} and {file}")
-            dataset.samples += samples
-    dataset.classes = list(dict.fromkeys(dataset.classes))
-    del folder.json_files  # as large as the labels themselves
+    folder.explained.update(f for f in folder.files(".json") if f.name.startswith(OTHER_COCO_TASKS))
+    ids: dict[str, dict[str, int]] = {}
+
+    def read(manifest: Manifest) -> None:
+        found = _read_file(files.pop(manifest.file), manifest)
+        # Two files of one split may give one id to different classes.
+        ids[manifest.split] = {} if manifest.split in ids else found
+
+    dataset = read_manifests(folder, "COCO JSON", list(files), read)
+    dataset.category_ids = {name: ids.get(name, ids.get(TRAIN, {})) for name in dataset.splits()}
     return dataset
 
 
-def _by_split(files: list[Path], folder: Folder) -> dict[str, list[Path]]:
-    found: dict[str, list[Path]] = defaultdict(list)
-    general = []  # all.json or trainval.json, which train.json may be a part of
-    for file in files:
-        split = split_named(file.stem) or folder.split_of(file)
-        if split is None or "trainval" in words(file.stem):
-            general.append(file)
-        else:
-            found["test-dev" if split == TEST and "dev" in words(file.stem) else split].append(file)
-    if TRAIN in found:
-        for file in general:
-            folder.problems.add(_UNUSED_FILE, file)
-    elif general:
-        found[TRAIN] = general
-    return dict(sorted(found.items(), key=lambda item: item[0] != TRAIN))
+def _is_coco(content: Any) -> bool:
+    return isinstance(content, dict) and isinstance(content.get("images"), list)
 
 
-def _read_file(
-    file: Path, content: Content, split: str, folder: Folder, dataset: Dataset
-) -> list[Sample]:
+def _read_file(content: Content, manifest: Manifest) -> dict[str, int]:
+    """Returns the categories' ids."""
+    file, problems = manifest.file, manifest.folder.problems
     annotations = content.get("annotations") or []
+    for key, kind in (("segments_info", "panoptic"), ("caption", "captions")):
+        if annotations and key in annotations[0] and "category_id" not in annotations[0]:
+            raise DataError(
+                f"{file} is a COCO {kind} file, and those are not read. Use the dataset's "
+                "instances_*.json; panopticapi converts panoptic labels to that form or to masks."
+            )
     names = _categories(content.get("categories") or [], annotations)
     classes = {key: name for key, name in names.items() if name != IGNORED_LABEL}
-    dataset.classes += classes.values()
-    ids = {name: key for key, name in reversed(classes.items()) if isinstance(key, int)}
-    # Two files of one split may give one id to different classes.
-    dataset.category_ids[split] = {} if split in dataset.category_ids else ids
+    manifest.classes += classes.values()
 
     samples: dict[int | str, Sample] = {}
     for image in content["images"]:
         key = _key(image["id"])
         if key in samples:
             raise ValueError(f"two images have the id {key!r}")
-        samples[key] = Sample(
-            folder.find_image(str(image["file_name"]), file, split),
-            file,
-            split,
-            id=key if isinstance(key, int) else None,
-            stated_size=stated_size(image.get("width"), image.get("height")),
+        name = (
+            image["coco_url"]
+            if "file_name" not in image and "coco_url" in image
+            else image["file_name"]
         )
-    _add_annotations(file, annotations, samples, names, folder.problems)
-    return list(samples.values())
+        size = stated_size(image.get("width"), image.get("height"))
+        samples[key] = sample = manifest.sample(str(name), size)
+        if sample.id is None and isinstance(key, int):
+            sample.id = key
+    _add_annotations(file, annotations, samples, names, problems)
+    ids = [annotation["id"] for annotation in annotations if "id" in annotation]
+    if repeats := len(ids) - len(set(ids)):
+        problems.add(_REPEATED_IDS, file, f"{repeats:,} repeats")
+    if any(annotation.get("keypoints") for annotation in annotations):
+        problems.add(KEYPOINTS, file)
+    return {name: key for key, name in reversed(classes.items()) if isinstance(key, int)}
 
 
 def _key(value: Any) -> int | str:

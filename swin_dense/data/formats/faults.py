@@ -7,9 +7,20 @@ from pathlib import Path
 from ...errors import DataError
 from ..description import Sample
 from ..folder import Folder
-from ..problems import ERROR, Kind, Problems
+from ..problems import ERROR, NOTE, WARNING, Kind, Problems
 
 BAD_LABEL = Kind(ERROR, "Labels that cannot be read", "Fix them, or export the dataset again.")
+NO_AREA = Kind(
+    WARNING,
+    "Points and lines, and other labels that enclose nothing, which are dropped",
+    "Draw objects as polygons, rectangles or circles.",
+)
+KEYPOINTS = Kind(NOTE, "Label files with keypoints, which are not learned; their boxes are")
+UNAPPLIED = Kind(
+    WARNING,
+    "Objects with a field that may change their shape, and that is not applied",
+    "Look at them with `swin-dense check DIR --show-dir OUT`. Polygons in COCO JSON are exact.",
+)
 MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError)
 
 

@@ -11,34 +11,30 @@ import numpy as np
 from PIL import Image
 
 from ...images import rle
+from ...images.probing import probe_image
 from ...outputs import claim_output
 from .. import geometry
-from ..description import DETECTION, Dataset, Instance, Polygon, Rle, Sample
+from ..description import DETECTION, MAX_IMAGE_PIXELS, Dataset, Instance, Polygon, Rle, Sample
 from ..folder import Folder
 from ..names import class_name, is_background_marker
-from ..problems import WARNING, Kind
+from ..problems import NOTE, Kind
 from ..text import numbers, stated_size
 from .class_lists import declare_classes
-from .faults import report_broken_json, reporting
+from .faults import NO_AREA, report_broken_json, reporting
 from .pairing import Namesakes, require_one_label_each, sample_for
 from .split_lists import apply_split_lists, find_split_lists
 
 Content = dict[str, Any]
 
-_CIRCLE_POINTS = 48
-_NO_AREA = Kind(
-    WARNING,
-    "Points and lines, which enclose nothing and are dropped",
-    "Draw objects as polygons, rectangles or circles.",
+_IDLE_BACKGROUND = Kind(
+    NOTE,
+    "`_background_` shapes that cut a hole in no outline, and change nothing",
+    "As in LabelMe, a shape covers only those that come before it in the list.",
 )
 
 
 def read_labelme(folder: Folder) -> Dataset | None:
-    files = {
-        file: content
-        for file, content in folder.json_files.items()
-        if isinstance(content, dict) and "shapes" in content
-    }
+    files = folder.take_json(lambda content: isinstance(content, dict) and "shapes" in content)
     if not files:
         return None
     report_broken_json(folder)
@@ -53,9 +49,8 @@ def read_labelme(folder: Folder) -> Dataset | None:
             _add_shapes(sample, content["shapes"] or [], folder)
     require_one_label_each(samples, folder)
     samples = apply_split_lists(samples, find_split_lists(folder), folder)
-    dataset = Dataset(folder.root, "LabelMe", DETECTION, samples)
-    declare_classes(dataset, folder)
-    return dataset
+    folder.explained.update(files)
+    return declare_classes(Dataset(folder.root, "LabelMe", DETECTION, samples), folder)
 
 
 def _image_of(file: Path, content: Content, namesakes: Namesakes, folder: Folder) -> Path:
@@ -82,53 +77,75 @@ def _add_shapes(sample: Sample, shapes: list[Content], folder: Folder) -> None:
             raise ValueError(f"shape {position + 1} has no label")
         shape["shape_type"] = str(shape.get("shape_type") or "polygon").strip().lower()
         if shape["shape_type"] in ("point", "points", "line", "linestrip"):
-            folder.problems.add(_NO_AREA, sample, name, file=True)
-        elif not is_background_marker(name):
-            group = shape.get("group_id")
-            key = position if group in (None, "") else str(group)
+            folder.problems.add(NO_AREA, sample, name, file=True)
+            continue
+        group = shape.get("group_id")
+        key = position if group in (None, "") else str(group)
+        if not is_background_marker(name):
             groups.setdefault((name, key), []).append(shape)
+            continue
+        # It cuts a hole in the shapes before it: those of its group, or else all.
+        earlier = [parts for (_, own), parts in groups.items() if own == key] or groups.values()
+        holed = [parts for parts in earlier if _is_cut_by(parts, shape)]
+        for parts in holed:
+            parts.append(shape)
+        if not holed:
+            folder.problems.add(_IDLE_BACKGROUND, sample, file=True)
     for (name, _), parts in groups.items():
         sample.add(_instance(name, parts, sample))
 
 
+def _is_cut_by(parts: list[Content], hole: Content) -> bool:
+    x, y, width, height = geometry.bounds([_polygon(hole)])
+    left, top, across, down = geometry.bounds([_polygon(part) for part in parts])
+    overlaps = x < left + across and left < x + width and y < top + down and top < y + height
+    return overlaps and any(part["shape_type"] != "rectangle" for part in parts)
+
+
 def _instance(name: str, parts: list[Content], sample: Sample) -> Instance:
-    polygons = [_polygon(part) for part in parts if part.get("shape_type") != "mask"]
-    if all(part.get("shape_type") == "rectangle" for part in parts):
+    if any(p["shape_type"] == "mask" or _is_hole(p) for p in parts):
+        if sample.stated_size is None:
+            facts = probe_image(sample.image, MAX_IMAGE_PIXELS, thorough=False)
+            sample.stated_size = facts.width, facts.height
+        return Instance(name, outline=_painted(parts, *sample.stated_size))
+    polygons = [_polygon(part) for part in parts]
+    if all(part["shape_type"] == "rectangle" for part in parts):
         return Instance(name, box=geometry.bounds(polygons))
-    if len(polygons) == len(parts):
-        return Instance(name, outline=polygons)
-    if sample.stated_size is None:
-        raise ValueError("a mask needs `imageWidth` and `imageHeight`")
-    brushed = [part for part in parts if part.get("shape_type") == "mask"]
-    return Instance(name, outline=_merged(brushed, polygons, *sample.stated_size))
+    return Instance(name, outline=polygons)
+
+
+def _is_hole(shape: Content) -> bool:
+    return is_background_marker(class_name(shape["label"]))
 
 
 def _polygon(shape: Content) -> Polygon:
     points = numbers([value for x, y in shape["points"] for value in (x, y)])
     kind = shape["shape_type"]
-    if kind == "rectangle":
+    if kind in ("rectangle", "mask"):
         return geometry.rectangle(geometry.bounds([points]))
     if kind == "circle":
         x, y, rim_x, rim_y = points
-        angles = np.linspace(0, 2 * math.pi, _CIRCLE_POINTS, endpoint=False)
-        circle = math.hypot(rim_x - x, rim_y - y) * np.stack([np.cos(angles), np.sin(angles)], 1)
-        return np.add(circle, (x, y)).ravel().tolist()
+        radius = math.hypot(rim_x - x, rim_y - y)
+        return geometry.ellipse(x, y, radius, radius)
     if kind not in ("polygon", "rotation", "oriented_rectangle", "quadrilateral"):
         raise ValueError(f"the shape_type {kind!r} is unknown")
     return points
 
 
-def _merged(brushed: list[Content], polygons: list[Polygon], width: int, height: int) -> Rle:
-    """A brushed shape is a small PNG, placed at its first point."""
-    canvas = Image.new("1", (width, height))
-    for shape in brushed:
-        try:
-            patch = Image.open(io.BytesIO(base64.b64decode(shape["mask"]))).convert("L")
-        except OSError:
-            raise ValueError("a shape's `mask` is not an image") from None
-        left, top = map(int, numbers(shape["points"][0]))
-        canvas.paste(1, (left, top), patch.point(lambda level: 255 * (level > 0)))
-    mask = np.array(canvas)
-    if drawn := [polygon for polygon in polygons if len(polygon) >= 6]:
-        mask = mask | rle.decode(rle.to_rle(drawn, height, width))
+def _painted(parts: list[Content], width: int, height: int) -> Rle:
+    """The shapes in order. A brushed one is a small PNG, placed at its first point."""
+    if width * height > MAX_IMAGE_PIXELS:
+        raise ValueError(f"{width}x{height} is past the limit on an image's size")
+    mask = np.zeros((height, width), bool)
+    for shape in parts:
+        if shape["shape_type"] == "mask":
+            try:
+                brushed = Image.open(io.BytesIO(base64.b64decode(shape["mask"]))).convert("L")
+            except OSError:
+                raise ValueError("a shape's `mask` is not an image") from None
+            left, top = map(int, numbers(shape["points"][0]))
+            patch = rle.Patch(left, top, np.array(brushed) > 0)
+        else:
+            patch = rle.Patch.from_rle(rle.to_rle([_polygon(shape)], height, width))
+        mask[patch.within(0, 0, width, height)] = not _is_hole(shape)
     return rle.encode(mask)

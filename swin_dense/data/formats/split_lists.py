@@ -16,7 +16,7 @@ _UNKNOWN = Kind(
     "Lines of a split's list that name no labelled image",
     "Add those images and their labels, or remove the lines.",
 )
-_TWICE = Kind(
+IN_TWO_LISTS = Kind(
     WARNING,
     "Images that the lists put in two splits, which are kept out of train",
     "List each image once.",
@@ -30,9 +30,10 @@ _UNLISTED = Kind(
 
 def find_split_lists(folder: Folder, image_set: str = "") -> list[tuple[str, Path]]:
     """Each list with its split. Of VOC's several sets, only those in ImageSets/`image_set`."""
+    folder.explained.update(f for f in folder.all_files(".txt") if "ImageSets" in f.parts[-3:])
     return [
         (split_named(file.stem) or TRAIN, file)
-        for file in folder.files(".txt")
+        for file in folder.all_files(".txt")
         if is_only_a_split(file.stem)
         and re.fullmatch(r"[A-Za-z]+(20\d\d)?", file.stem)  # not train_001.txt, an image's labels
         and (file.parent.parent.name != "ImageSets" or file.parent.name == image_set)
@@ -45,6 +46,9 @@ def apply_split_lists(
     samples: list[Sample], lists: list[tuple[str, Path]], folder: Folder
 ) -> list[Sample]:
     """The samples in the splits that the lists give them."""
+    if not lists:
+        return samples
+    folder.explained.update(file for _, file in lists)
     by_stem = defaultdict(list)
     for sample in samples:
         for stem in {fold(sample.image.stem), fold(sample.source.stem)}:
@@ -60,12 +64,15 @@ def apply_split_lists(
                 folder.problems.add(_UNKNOWN, file, line)
             for sample in named:
                 if placed.setdefault(sample, split) != split and not _is_trainval(file):
-                    folder.problems.add(_TWICE, sample)
+                    folder.problems.add(IN_TWO_LISTS, sample)
     for sample, split in placed.items():
         sample.split = split
     if not any(split == TRAIN for split in placed.values()):
         return samples
+    listed = {split for split, _ in lists}
     for sample in samples:
+        if sample.split not in listed and not folder.legacy:  # a split that has a folder instead
+            placed.setdefault(sample, sample.split)
         if sample not in placed:
             folder.problems.add(_UNLISTED, sample.image)
             folder.explained.add(sample.image)

@@ -1,0 +1,53 @@
+"""Cityscapes: its 19 training classes for segmentation, or the 8 with instances for detection."""
+
+import re
+from pathlib import Path
+
+from ..description import DETECTION, SEGMENTATION, ClassEntry, Dataset, Instance, Mask
+from ..folder import Folder
+from .instance_masks import read_regions
+from .pairing import require_one_label_each, sample_for
+
+# By label id, from cityscapesScripts. The other ids up to 33 are neither trained nor scored.
+_STUFF = {7: "road", 8: "sidewalk", 11: "building", 12: "wall", 13: "fence", 17: "pole"}
+_STUFF |= {19: "traffic light", 20: "traffic sign", 21: "vegetation", 22: "terrain", 23: "sky"}
+_THINGS = {24: "person", 25: "rider", 26: "car", 27: "truck", 28: "bus", 31: "train"}
+_THINGS |= {32: "motorcycle", 33: "bicycle"}
+_LABEL_IDS = 34
+_INSTANCES = 1000  # an object is its label id times this, plus its number; a bare id is a crowd
+_LABEL_FILE = re.compile(r"(.+)_(gtFine|gtCoarse)_(labelIds|labelTrainIds|instanceIds)")
+
+
+def read_cityscapes(folder: Folder, task: str | None) -> Dataset | None:
+    kinds: dict[tuple[str, str], dict[Path, str]] = {}
+    for file in folder.label_images:
+        if "_gt" in file.name and (match := _LABEL_FILE.fullmatch(file.stem)):
+            kinds.setdefault((match[2], match[3]), {})[file] = match[1]
+    wanted = ["instanceIds"] if task == DETECTION else ["labelIds", "labelTrainIds"]
+    choices = ((quality, kind) for quality in ("gtFine", "gtCoarse") for kind in wanted)
+    if not (choice := next(filter(kinds.__contains__, choices), None)):
+        return None
+    images = {
+        image.stem.removesuffix("_leftImg8bit"): image
+        for image in folder.images
+        if image.stem.endswith("_leftImg8bit")
+    }
+    samples = [sample_for(images.get(frame), file, folder) for file, frame in kinds[choice].items()]
+    require_one_label_each(samples, folder)
+    every_file = [*folder.images, *folder.all_files(".json")]
+    folder.explained.update(
+        file for file in every_file if re.search("_gt(Fine|Coarse)_", file.name)
+    )
+    if task == DETECTION:
+        for sample, regions in read_regions(samples, folder):
+            for value, mask in regions.items():
+                if name := _THINGS.get(value // _INSTANCES or value):
+                    sample.add(Instance(name, outline=mask, crowd=value < _INSTANCES))
+        return Dataset(folder.root, "Cityscapes", DETECTION, samples, [*_THINGS.values()])
+    names = _STUFF | _THINGS
+    entries = [ClassEntry(names.get(value), value) for value in range(_LABEL_IDS)]
+    if choice[1] == "labelTrainIds":
+        entries = [ClassEntry(name, value) for value, name in enumerate(names.values())]
+    for sample in samples:
+        sample.mask = Mask(sample.source)
+    return Dataset(folder.root, "Cityscapes", SEGMENTATION, samples, class_list=entries)

@@ -1,0 +1,115 @@
+"""The VGG Image Annotator, versions 1 and 2: exported JSON or CSV, or a saved project."""
+
+import csv
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+from ...errors import DataError
+from .. import geometry
+from ..description import Dataset, Instance
+from ..folder import Folder
+from ..names import UNNAMED, class_name, loose
+from ..problems import NOTE, Kind, listing
+from ..text import number, numbers, read_start, read_text
+from .class_lists import declare_classes
+from .faults import NO_AREA, report_broken_json, reporting
+from .manifests import Manifest, read_manifests
+
+Content = dict[str, Any]
+
+_CLASS_KEYS = ("class", "class name", "label", "category", "name", "names", "type", "object")
+_NO_REGIONS = Kind(NOTE, "Images without a region, which count as showing no objects")
+
+
+def read_via(folder: Folder) -> Dataset | None:
+    files = {file: _entries(content) for file, content in folder.take_json(_entries).items()}
+    for file in folder.files(".csv"):
+        if "region_shape_attributes" in read_start(file, 512):
+            files[file] = _table_entries(file)
+    if not files:
+        return None
+    report_broken_json(folder)
+
+    def read(manifest: Manifest) -> None:
+        key = _class_key([entry for entries in files.values() for entry in entries], manifest.file)
+        for entry in files[manifest.file]:
+            sample = manifest.sample(entry["filename"])
+            if not _regions(entry):
+                folder.problems.add(_NO_REGIONS, sample)
+            for region in _regions(entry):
+                with reporting(folder.problems, sample, f"{sample.image.name}: "):
+                    shape = region["shape_attributes"]
+                    if shape["name"] in ("point", "polyline"):
+                        folder.problems.add(NO_AREA, sample, shape["name"], file=True)
+                    else:
+                        sample.add(_instance(_class_of(region, key), shape))
+
+    return declare_classes(read_manifests(folder, "VIA", files, read), folder)
+
+
+def _entries(content: Any) -> list[Content]:
+    """One for each image; none if this is not VIA's."""
+    if isinstance(content, dict):
+        images = content.get("_via_img_metadata", content)
+        content = list(images.values()) if isinstance(images, dict) else None
+    first = content[0] if isinstance(content, list) and content else None
+    return content if isinstance(first, dict) and {"filename", "regions"} <= first.keys() else []
+
+
+def _table_entries(file: Path) -> list[Content]:
+    entries: dict[str, Content] = {}
+    try:
+        for row in csv.DictReader(io.StringIO(read_text(file).lstrip("#\r\n"), newline="")):
+            if name := row["filename"]:
+                entry = entries.setdefault(name, dict(filename=name, regions=[]))
+                if shape := json.loads(row["region_shape_attributes"]):
+                    attributes = json.loads(row["region_attributes"] or "{}")
+                    entry["regions"] += [dict(shape_attributes=shape, region_attributes=attributes)]
+    except (KeyError, TypeError, ValueError, csv.Error) as error:
+        raise DataError(f"{file} is not as VIA writes it ({error}). Export it as JSON.") from None
+    return list(entries.values())
+
+
+def _regions(entry: Content) -> list[Content]:
+    regions = entry["regions"] or []
+    return [each for each in (regions.values() if isinstance(regions, dict) else regions) if each]
+
+
+def _class_key(entries: list[Content], file: Path) -> str | None:
+    """VIA has no class field: each project names its own attributes."""
+    regions = (region for entry in entries for region in _regions(entry))
+    keys = {
+        key for r in regions for key, value in (r.get("region_attributes") or {}).items() if value
+    }
+    named = keys & {"class"} or {key for key in keys if loose(key) in _CLASS_KEYS} or keys
+    if len(named) > 1:
+        raise DataError(
+            f"{file} gives its regions the attributes {listing(sorted(named))}, and any could be "
+            "the class. In VIA, rename the right one to `class` and export again."
+        )
+    return named.pop() if named else None
+
+
+def _class_of(region: Content, key: str | None) -> str:
+    value = (region.get("region_attributes") or {}).get(key) if key else UNNAMED
+    names = [name for name in value if value[name]] if isinstance(value, dict) else [value]
+    if len(names) != 1 or not class_name(names[0]):
+        raise ValueError(f"a region needs exactly one value for `{key}`")
+    return class_name(names[0])
+
+
+def _instance(name: str, shape: Content) -> Instance:
+    kind = shape["name"]
+    if kind == "rect":
+        return Instance(name, [number(shape[key]) for key in ("x", "y", "width", "height")])
+    if kind == "polygon":
+        points = zip(numbers(shape["all_points_x"]), numbers(shape["all_points_y"]), strict=True)
+        return Instance(name, outline=[[value for point in points for value in point]])
+    if kind not in ("circle", "ellipse"):
+        raise ValueError(f"the shape {kind!r} is unknown")
+    keys = ("cx", "cy", "r", "r") if kind == "circle" else ("cx", "cy", "rx", "ry")
+    x, y, radius_x, radius_y = (number(shape[key]) for key in keys)
+    angle = number(shape.get("theta") or 0)  # radians
+    return Instance(name, outline=[geometry.ellipse(x, y, radius_x, radius_y, angle)])

@@ -1,0 +1,148 @@
+"""Ultralytics' data.yaml: the classes, and the images of each split."""
+
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from ...errors import DataError
+from ...images import IMAGE_SUFFIXES
+from ..description import DETECTION, TEST, TRAIN, VAL, check_class_count
+from ..folder import YAML_SUFFIXES, Folder, absolute, list_files
+from ..names import class_name, fold, is_only_a_split, split_named
+from ..problems import WARNING, Kind
+from ..text import read_lines, read_yaml
+from .choices import Choice, undecided
+from .split_lists import IN_TWO_LISTS
+
+_NOT_FOUND = Kind(WARNING, "Paths that data.yaml states and that do not exist", "Correct them.")
+
+
+@dataclass(frozen=True)
+class Settings:
+    file: Path
+    names: dict[int, str]
+    numbered: int  # `nc`
+    has_keypoints: bool
+    base: Path  # what its relative paths start from
+    places: dict[Path, str]  # each folder or list, with its split
+    missing: list[tuple[str, str]]  # splits, and what they state that does not exist
+
+
+def find_settings(folder: Folder) -> Settings | None:
+    found = []
+    for file in folder.files(*YAML_SUFFIXES) or folder.all_files(*YAML_SUFFIXES):
+        content = read_yaml(file)
+        if isinstance(content, dict) and ("names" in content or {"nc", "train"} <= content.keys()):
+            found.append(_settings(file, content, folder))
+    found.sort(key=lambda each: (len(each.file.parts), each.file.stem != "data"))
+    if not found:
+        return None
+    first = found[0]
+    rivals = [
+        other
+        for other in found[1:]
+        if other.names != first.names
+        or (other.places and first.places and other.places != first.places and not folder.legacy)
+    ]
+    if rivals:
+        choices = [
+            Choice("labels", [each.file], f"{len(each.names) or each.numbered} classes")
+            for each in (first, *rivals)
+        ]
+        raise undecided(folder, "has YAML files that state different classes or splits", choices)
+    return first
+
+
+def stated_images(settings: Settings, folder: Folder) -> dict[Path, str]:
+    """The split of each image that the settings list. The innermost folder decides."""
+    for split, stated in settings.missing:
+        if split != TEST:  # Roboflow states one whether or not there is one
+            folder.problems.add(_NOT_FOUND, settings.file, f"{split}: {stated}")
+    splits: dict[Path, str] = {}
+    for place, split in sorted(
+        settings.places.items(),
+        key=lambda item: (item[0].is_file(), len(item[0].parts), item[1] != TRAIN),
+    ):
+        if place.is_dir() or place.suffix.lower() in IMAGE_SUFFIXES:
+            images = [f for f in list_files([place]) if f.suffix.lower() in IMAGE_SUFFIXES]
+        else:
+            folder.explained.add(place)
+            lines = [line for line in read_lines(place) if line and line[0] != "#"]
+            images = [_listed(line, place, split, settings, folder) for line in lines]
+        for image in images:
+            if place.is_file() and splits.get(image, split) != split:
+                folder.problems.add(IN_TWO_LISTS, image)
+            splits[image] = split
+    return splits
+
+
+def _listed(line: str, file: Path, split: str, settings: Settings, folder: Folder) -> Path:
+    line = line.strip("\"'").replace("\\", "/")
+    for base in (file.parent, settings.base):
+        image = absolute(base / line)
+        own = image.is_relative_to(folder.root) or not file.is_relative_to(folder.root)
+        if own and image.is_file():
+            return image
+    named = folder.images_by_name.get(fold(line))  # it may lack its suffix
+    image = folder.find_image(named.name if named else line, file, split, anywhere=True)
+    return image if image.is_file() else absolute(settings.base / line)
+
+
+def _settings(file: Path, content: dict[str, Any], folder: Folder) -> Settings:
+    stated = [
+        (split, str(each).replace("\\", "/"))
+        for split in (TRAIN, VAL, TEST)  # a folder given for both train and val is train
+        for key, value in content.items()
+        if fold(key) in ("train", "val", "valid", "validation", "test")
+        and split_named(key) == split
+        for each in (value if isinstance(value, list) else [value])
+        if each not in ("", "null", "~", "None")
+    ]
+    # Ultralytics starts a relative `path` from the working folder or from its folder of datasets.
+    path = str(content.get("path") or ".").replace("\\", "/")
+    bases = [
+        absolute(start / Path(path).expanduser()) for start in (file.parent, file.parent.parent)
+    ]
+    bases = [file.parent, *bases] if folder.legacy else bases
+    base = next((b for b in bases if any((b / each).exists() for _, each in stated)), file.parent)
+    base = file.parent if path == "." else base
+    places: dict[Path, str] = {}
+    missing = []
+    for split, each in stated:
+        if place := _locate(each, base, folder):
+            places.setdefault(place, split)
+        else:
+            missing.append((split, each))
+    count = str(content.get("nc", 0)).strip()
+    names = _names(file, content["names"]) if "names" in content else {}
+    if not count.isdecimal() and not names:
+        raise DataError(f"{file}: `nc` is not a number of classes. Fix it.")
+    numbered = 0 if names else int(count)
+    check_class_count(numbered, DETECTION, file)
+    return Settings(file, names, numbered, "kpt_shape" in content, base, places, missing)
+
+
+def _names(file: Path, listed: Any) -> dict[int, str]:
+    pairs = list(listed.items() if isinstance(listed, dict) else enumerate(listed))
+    if isinstance(listed, str) or not all(
+        str(key).isdecimal() and isinstance(name, str) and class_name(name) for key, name in pairs
+    ):
+        raise DataError(f"{file}: `names` is not a list of names, nor names by number. Fix it.")
+    return dict(sorted((int(key), class_name(name)) for key, name in pairs))
+
+
+def _locate(stated: str, base: Path, folder: Folder) -> Path | None:
+    """As stated or, since paths are often another machine's, the longest ending that exists."""
+    exact = absolute(base / Path(stated).expanduser())
+    # Roboflow writes `../train/images` for a folder beside the file.
+    if exact.exists() and not stated.startswith("../") and not folder.legacy:
+        return exact
+    parts = [part for part in PurePosixPath(stated).parts if part not in ("/", "..")]
+    for start in range(len(parts)):
+        for place in (top.joinpath(*parts[start:]) for top in (base, folder.root)):
+            # A missing `val/images` must not become the `images` that holds everything.
+            if place.exists() and not (start and is_only_a_split(parts[start - 1])):
+                return place
+        if exact.exists() and not folder.legacy:
+            break
+    return exact if exact.exists() else None

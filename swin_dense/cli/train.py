@@ -2,8 +2,10 @@
 
 import argparse
 import shlex
+from pathlib import Path
 
 from ..api import train
+from ..errors import CheckpointError
 from ..options import TrainOptions
 from .flags import add_flags, keywords_of
 
@@ -15,5 +17,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     if outcome := train(**keywords_of(args, TrainOptions)):
         print(outcome)
-        folder = shlex.quote(str(outcome.work_dir))
-        print(f"Next:       swin-dense predict {folder} IMAGES --out predictions")
+        if outcome.checkpoint:
+            command = ["predict", str(outcome.work_dir), "IMAGES", "--out", "predictions"]
+            command += [] if _predicts_alone(outcome.checkpoint) else ["--config", args.config]
+            print(f"Next:       swin-dense {shlex.join(command)}")
+
+
+def _predicts_alone(checkpoint: Path) -> bool:
+    """A checkpoint may not name components of the user's own."""
+    from ..config.stored import stored_config
+    from ..weights import read_checkpoint
+
+    try:
+        stored_config(read_checkpoint(checkpoint), tta=False)
+    except CheckpointError:
+        return False
+    return True

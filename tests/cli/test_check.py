@@ -54,7 +54,7 @@ def test_perfect_predictions_of_300_objects_score_one(tmp_path):
     from mmengine.config import Config
     from mmengine.registry import METRICS
 
-    from swin_dense.config.walk import set_max_dets
+    from swin_dense.config.model import set_max_dets
     from swin_dense.data import prepare
 
     corners = [(3 * x, 3 * y) for x in range(20) for y in range(15)]

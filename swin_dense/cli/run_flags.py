@@ -1,3 +1,0 @@
-from .flags import positive_int
-
-__all__ = ["positive_int"]

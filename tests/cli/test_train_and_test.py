@@ -1,5 +1,6 @@
 import json
 import pickle
+import shlex
 import shutil
 
 import pytest
@@ -127,3 +128,23 @@ def test_users_text_stays_text(cli, shapes, tiny_config, tmp_path):
     from mmengine.config import Config
 
     assert Config.fromfile(tmp_path / "run" / config.name).class_names[1:] == names
+
+
+def test_the_printed_next_command_works_for_a_component_of_ones_own(
+    cli, shapes, tiny_config, tmp_path
+):
+    (tmp_path / "my_head.py").write_text(
+        "from mmseg.models import FCNHead\n"
+        "from mmseg.registry import MODELS\n"
+        "MODELS.register_module('MyHead', module=type('MyHead', (FCNHead,), {}))\n"
+    )
+    (tmp_path / "mine.py").write_text(
+        f"_base_ = {str(tiny_config(RECIPES['segmentation']))!r}\n"
+        "custom_imports = dict(imports=['my_head'])\n"
+        "model = dict(auxiliary_head=dict(type='MyHead'))\n"
+    )
+    done = cli("train", "mine.py", "--data", shapes, "--work-dir", "a run", *QUICK, cwd=tmp_path)
+    command = shlex.split(done.stdout.rpartition("swin-dense ")[2])
+    assert command[-2:] == ["--config", "mine.py"]
+    cli(*(shapes / "val" if word == "IMAGES" else word for word in command), cwd=tmp_path)
+    assert (tmp_path / "predictions/predictions.json").is_file()

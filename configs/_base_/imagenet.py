@@ -20,6 +20,8 @@ train_dataloader = dict(
     batch_size=128,
     num_workers=8,
     persistent_workers=True,
+    pin_memory=True,
+    drop_last=True,
     collate_fn=dict(type="default_collate"),  # the workers stack the images
     sampler=dict(type="DefaultSampler", shuffle=True),
     dataset=dict(

@@ -6,6 +6,7 @@ from itertools import count, islice
 from typing import Any
 
 import torch
+from mmengine.device import get_device
 from mmengine.dist import get_dist_info
 from torch.utils.data import DataLoader, Dataset
 
@@ -18,7 +19,6 @@ _SETTINGS = (
     "multiprocessing_context",
     "num_workers",
     "persistent_workers",
-    "pin_memory",
     "prefetch_factor",
     "timeout",
     "worker_init_fn",
@@ -71,6 +71,7 @@ class StepBatches:
             _Seeded(loader.dataset, seed),
             batch_sampler=self._keys,
             generator=torch.Generator(),
+            pin_memory=loader.pin_memory and get_device() != "cpu",  # where torch would warn
             **{name: getattr(loader, name) for name in _SETTINGS},
         )
 

@@ -69,11 +69,3 @@ def differences(before: Any, now: Any, where: str, ignored: Collection[str] = ()
             yield from differences(old, new, f"{where}.{index}", ignored)
     elif before != now:
         yield f"{where} was {before!r:.60} and is now {now!r:.60}"
-
-
-def __getattr__(name: str) -> Any:
-    if name not in ("set_num_classes", "set_max_dets"):
-        raise AttributeError(name)
-    from . import model
-
-    return getattr(model, name)

@@ -57,7 +57,7 @@ def host_times(dtype: torch.dtype, rounds: int) -> dict[str, measure.Timing]:
     with (
         cpu_as_accelerator(),
         mock.patch("swin_dense.backbone.fast.accelerator.NARROW", 32),  # two stages, as in Swin-T
-        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),  # its set-up is the CPU's alone
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),  # a cost of the CPU alone
         idle_kernels() if find_spec("triton") else nullcontext(),
     ):
         return measure.time_in_turn(work, CPU, rounds)
@@ -77,8 +77,8 @@ def idle_kernels(on_launch: Callable[..., None] = lambda *arguments: None) -> It
         _init_handles = launch_metadata = nothing
         run, packed_metadata = staticmethod(on_launch), None
 
-        def __init__(self, *source: Any, **options: Any) -> None:
-            self.function = object()
+        def __init__(self, source: Any, target: Any, options: dict, **others: Any) -> None:
+            self.function = source.hash(), options["num_warps"]  # tells the builds apart
 
     driver = SimpleNamespace(
         get_current_device=lambda: Idle,  # Triton keeps one cache for each device
@@ -91,7 +91,6 @@ def idle_kernels(on_launch: Callable[..., None] = lambda *arguments: None) -> It
         mock.patch("triton.compiler.compile", Idle),
         mock.patch("swin_dense.backbone.kernels.launch._builds", {}),
         mock.patch("swin_dense.backbone.kernels.support.check_device", nothing),
-        mock.patch("swin_dense.backbone.fast.triton_steps.check_device", nothing),
     ):
         yield
 

@@ -11,12 +11,12 @@ from mmengine.registry import MODELS, DefaultScope
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..tasks import task_of
+from ..tasks import task_for
 
 # The load behind published figures: mmdet 2 counted this many boxes and masks per image.
 PROPOSALS = 1000
 MASKS = 100
-_DETECTION_SIZE = (1280, 800)
+_FALLBACK_SIZE = (1280, 800)  # where the test pipeline names none
 
 
 @dataclass(frozen=True)
@@ -28,11 +28,12 @@ class PartCost:
 
 def published_size(cfg: Config) -> tuple[int, int]:
     """The width and height at which the paper counts a model like this one."""
-    if task_of(cfg) != "detection":
-        for step in cfg.get("test_pipeline", ()):
-            if isinstance(size := step.get("crop_size") or step.get("scale"), tuple | list):
-                return max(size), min(size)
-    return _DETECTION_SIZE
+    if size := task_for(cfg).counted_size:
+        return size
+    for step in cfg.get("test_pipeline", ()):
+        if isinstance(sides := step.get("crop_size") or step.get("scale"), tuple | list):
+            return max(sides), min(sides)
+    return _FALLBACK_SIZE
 
 
 def count_costs(cfg: Config, size: tuple[int, int]) -> list[PartCost]:

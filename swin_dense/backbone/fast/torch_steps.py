@@ -21,8 +21,8 @@ class TorchSteps:
     """Indices are made on the device, for each call: that is cheaper than a cache that misses."""
 
     def __init__(self, settings: Settings, device: torch.device) -> None:
-        self.settings = settings
         (batch, height, width), window, shift = settings.shape, settings.window, settings.shift
+        self.settings, self.by_image = settings, (batch, -1)
         grid = batch, windows_along(height, window), windows_along(width, window)
         self.slot_count = batch * grid[1] * grid[2] * window**2
         slots = torch.arange(self.slot_count, device=device).view(batch, -1, window**2, 1)
@@ -43,8 +43,7 @@ class TorchSteps:
             if gate is None:
                 x = x + branch
             else:
-                by_image = x.view(self.settings.shape[0], -1), branch.view(self.settings.shape[0], -1)
-                x = torch.addcmul(*by_image, gate).view(x.shape)
+                x = x.view(self.by_image).addcmul(branch.view(self.by_image), gate).view(x.shape)
         return x, _layer_norm(x, norm).to(self.settings.dtype) if norm and not post_norm else None
 
     def join_backward(
@@ -63,7 +62,7 @@ class TorchSteps:
         of_branch = grad
         if gate is not None:  # the product is cast as it is written
             of_branch = torch.empty_like(grad, dtype=grad.dtype if post_norm else dtype)
-            torch.mul(grad.view(self.settings.shape[0], -1), gate, out=of_branch.view(self.settings.shape[0], -1))
+            torch.mul(grad.view(self.by_image), gate, out=of_branch.view(self.by_image))
         if post_norm:
             _, of_branch, of_weight, of_bias = _replay_norm(of_branch, normalised, norm)
         of_branch = of_branch.to(dtype)

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels import launch, rows
-from ..kernels.support import check_call, check_device, check_tensor
+from ..kernels import launch, rows, support
 from .accelerator import JoinGradients, Norm
 from .settings import Settings, Weights
 
@@ -20,7 +19,7 @@ class TritonSteps:
 
     def __init__(self, settings: Settings, device: torch.device) -> None:
         self.settings = settings
-        check_device(device)
+        support.check_device(device)
         self.programs = launch.most_programs(device)
 
     def join(self, x: Tensor, branch: Any, gate: Any, norm: Norm | None) -> tuple[Tensor, Any]:
@@ -30,7 +29,7 @@ class TritonSteps:
         shapes = ("x", x, x.shape), ("a branch", branch, x.shape), ("a norm", weight, x.shape[1:])
         for name, tensor, shape in shapes:
             if tensor is not None:
-                check_tensor(name, tensor, shape, x.device)
+                support.check_tensor(name, tensor, shape, x.device)
         stream = None if branch is None else torch.empty_like(x)
         feed = self._feed_like(x) if norm and not self.settings.post_norm else None
         tile = _tile(x.shape[1])
@@ -85,7 +84,7 @@ class TritonSteps:
 
     def attend(self, qkv: Tensor, weights: Weights) -> tuple[Tensor, tuple[Tensor, ...]]:
         arguments = self._attention_arguments(qkv, weights)
-        check_call(*arguments)
+        support.check_call(*arguments)
         out, log_sums = launch.forward(*arguments)
         return out.view(qkv.shape[0], -1), (out, log_sums)
 

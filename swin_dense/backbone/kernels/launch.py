@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
+import triton
 from torch import Tensor
 
 from ..indices import windows_along
@@ -18,31 +18,41 @@ from .forward import forward_kernel
 # Enough to fill the GPU, and few enough that each program's bias serves many windows.
 PROGRAMS_PER_PROCESSOR = 4
 PROCESSORS = {"cpu": 4, "meta": 132}  # the interpreter, and an H100
-SIZES = {"windows", "height", "width", "shift", "tokens", "per_image"}  # no build depends on them
 
-_builds: dict[tuple, Any] = {}
+# How Triton picks a build, and which arguments a build takes, is no public interface. `run` repeats
+# both as this release has them, and tests/backbone/kernels/test_launch.py compares the two.
+DIRECT = triton.__version__.startswith("3.8.") and not triton.knobs.runtime.interpret
+
+_builds: dict[tuple | None, Any] = {}
 
 
 def run(kernel: Any, grid: tuple, tensors: tuple, arguments: dict, flops: int = 0) -> None:
     """Launches `kernel(*tensors, **arguments)` on a grid of three numbers.
 
-    Triton's own search for the right build takes the host longer than the launch, so a build that
-    has run once is launched directly.
+    Triton's search for the right build takes the host longer than the launch, so a build that has
+    run once is launched directly.
     """
-    first = tensors[0]
-    if first.is_meta:
+    if tensors[0].is_meta:
         return _announce(kernel, grid, tensors, arguments, flops)
-    key = (
-        kernel.__name__,
-        first.device,
-        *[t if t is None else (t.dtype, t.data_ptr() % 16) for t in tensors],
-        *[value for name, value in arguments.items() if name not in SIZES],
-    )
-    with torch.cuda.device_of(first):  # Triton would launch on the current device
-        if (build := _builds.get(key)) is None:
-            _builds[key] = kernel[grid](*tensors, **arguments)  # None from the interpreter
-        else:
+    key = _build_key(kernel, tensors, arguments) if DIRECT else None
+    with torch.cuda.device_of(tensors[0]):  # Triton would launch on the current device
+        if (build := _builds.get(key)) is not None:
             build[grid](*tensors, *[arguments[name] for name in kernel.arg_names[len(tensors) :]])
+        elif key:
+            _builds[key] = kernel[grid](*tensors, **arguments)
+        else:
+            kernel[grid](*tensors, **arguments)
+
+
+def _build_key(kernel: Any, tensors: tuple, arguments: dict) -> tuple:
+    """All that Triton specialises on. Of a size, that is only whether it needs 64 bits."""
+    sizes = kernel.do_not_specialize
+    return (
+        kernel.__name__,
+        tensors[0].device,
+        *[t if t is None else (t.dtype, t.data_ptr() % 16) for t in tensors],
+        *[value >> 31 if name in sizes else value for name, value in arguments.items()],
+    )
 
 
 def _announce(kernel: Any, grid: tuple, tensors: tuple, arguments: dict, flops: int) -> None:

@@ -167,4 +167,5 @@ def gelu_backward_kernel(
         store(grad_hidden + at, grad, inside)
         store(activation + at, x * below, inside)
         bias_sum += grad
-    store(sums + tl.program_id(0) * channels + columns, tl.sum(bias_sum, 0)[None, :], columns < channels)
+    own = sums + tl.program_id(0) * channels + columns
+    store(own, tl.sum(bias_sum, 0)[None, :], columns < channels)

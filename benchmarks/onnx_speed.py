@@ -11,7 +11,7 @@ from benchmarks import measure
 from swin_dense.deploy.check import compare
 from swin_dense.deploy.tracing import traced_checkpoint
 from swin_dense.images import read_image
-from swin_dense.inference.exported import outputs_of, session_of
+from swin_dense.inference.onnx_files import outputs_of, session_of
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .api import evaluate, train
     from .backbone import SwinDense
     from .data import check
+    from .deploy.export import Export, export
     from .errors import UserError
     from .inference import Predictor
     from .results import Classification, Detections, Segmentation
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Classification",
     "Detections",
+    "Export",
     "Predictor",
     "Run",
     "Segmentation",
@@ -28,6 +30,7 @@ __all__ = [
     "UserError",
     "check",
     "evaluate",
+    "export",
     "load_weights",
     "train",
 ]
@@ -40,6 +43,8 @@ _HOMES = {
     "check": ".data",
     "evaluate": ".api",
     "train": ".api",
+    "Export": ".deploy.export",
+    "export": ".deploy.export",
     "Predictor": ".inference",
     "SwinDense": ".backbone",
     "UserError": ".errors",

@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional as F
 
 from ..errors import CheckpointError
-from ..inference.exported import outputs_of, session_of, set_constant
+from ..inference.onnx_files import outputs_of, session_of, set_constant
 from ..openmmlab.traceable import Traceable
 
 Arrays = Mapping[str, np.ndarray]

@@ -56,7 +56,7 @@ def export(
 
 
 def _require_ours(out: Path) -> None:
-    from ..inference.exported import read_export
+    from ..inference.onnx_files import read_export
 
     try:
         if out.exists():

@@ -17,8 +17,8 @@ from .. import __version__
 from ..backbone import SwinDense
 from ..config.walk import type_name
 from ..errors import ConfigError
-from ..inference.exported import PRODUCER
 from ..inference.loading import load_model
+from ..inference.onnx_files import PRODUCER
 from ..messages import option
 from ..openmmlab.traceable import NoOnnxForm, Traceable, TraceableBackbone
 from ..tasks import TASKS
@@ -121,6 +121,7 @@ def _exported(net: Traceable) -> bytes:
         warnings.filterwarnings("always", "Converting a tensor|Using len|Iterating over a tensor")
         # ...but these read sizes only to assert or to warn.
         warnings.filterwarnings("ignore", module="torch$|mmseg.models.utils.wrappers")
+        warnings.filterwarnings("ignore", ".* Python boolean", module="torch.nn.functional")
         try:
             torch.onnx.export(
                 net.eval(),

@@ -171,10 +171,14 @@ def _load(checkpoint: Any, config: Any, device: Any, tta: bool, **limits: Any) -
         name = option("config" if config else "tta")
         raise ConfigError(f"{name} needs a checkpoint, and {checkpoint} is an exported file.")
     require_extra("export", f"Running {checkpoint}", "onnx", "onnxruntime")
-    from .exported import ExportedModel
+    from .exported_model import ExportedModel
+    from .onnx_files import read_export
 
-    device = None if device is None else str(device)
-    return ExportedModel(Path(checkpoint).expanduser(), device=device, **limits)
+    path = Path(checkpoint).expanduser()
+    model = ExportedModel(read_export(path), path, device and str(device), **limits)
+    if model.task == "backbone":
+        raise ConfigError(f"{path} is a backbone alone, and predicts nothing. Export the model.")
+    return model
 
 
 def _check(**keywords: object) -> None:

@@ -14,8 +14,7 @@ from swin_dense.config.slim import slim
 from swin_dense.deploy.tracing import traced
 from swin_dense.openmmlab.traceable import TraceableBackbone
 from swin_dense.tasks import task_for
-
-CLASSES = ["cat", "Hündin", '猫 "quoted", <b>']
+from tests.inference.models import CLASSES
 
 
 def tiny_model(name, options=None):
@@ -30,6 +29,8 @@ def tiny_model(name, options=None):
     with DefaultScope.overwrite_default_scope(cfg.get("default_scope") or "mmengine"):
         model = revert_sync_batchnorm(MODELS.build(cfg.model)).eval()
     for key, tensor in model.state_dict().items():
+        if "coords" in key:  # which states the pretrained window
+            continue
         if "table" in key or "pos_embed" in key:
             tensor.normal_()
         elif tensor.dim() > 1:

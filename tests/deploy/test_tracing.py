@@ -1,5 +1,7 @@
 """One file against PyTorch, at sizes from a single pixel to several windows on the last level."""
 
+import sys
+
 import numpy as np
 import onnx
 import pytest
@@ -8,7 +10,7 @@ import torch
 from swin_dense.deploy.check import checked, compare
 from swin_dense.deploy.tracing import traced
 from swin_dense.errors import CheckpointError
-from swin_dense.inference.exported import outputs_of, session_of, set_constant
+from swin_dense.inference.onnx_files import outputs_of, session_of, set_constant
 from swin_dense.openmmlab.traceable import NoOnnxForm
 from tests.deploy.models import photos, tiny_net, whole_export
 
@@ -47,6 +49,22 @@ def test_every_size(name):
         assert list(found) == ["boxes", "scores", "labels", "image_index", "masks"]
         assert len(found["boxes"]) == 100 and len(set(found["labels"])) > 1
         assert 0 < found["masks"].mean() < 0.5
+
+
+@pytest.mark.parametrize("name", [CLASSIFIER, UPERNET, MASK_RCNN])
+def test_openvino_agrees(name, monkeypatch):
+    monkeypatch.setitem(sys.modules, "openvino.tools.ovc", None)  # its import reports to Intel
+    import openvino
+
+    (net, graph), core = whole_export(name), openvino.Core()
+    model = core.read_model(graph.SerializeToString())
+    compiled = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
+    for size in FEW_SIZES[1:]:
+        images = photos(*size)
+        outputs = compiled(images)
+        with torch.no_grad():
+            result = compare({name: outputs[name] for name in net.outputs}, net.tested(images))
+        assert result.passed, (size, result.summary)
 
 
 def test_no_detections():

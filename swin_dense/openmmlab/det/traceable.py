@@ -40,7 +40,7 @@ class TraceableDetector(Traceable):
         require("RoI head", head, mmdet.StandardRoIHead, mmdet.CascadeRoIHead)
         require_setting("roi_head.with_shared_head", head.with_shared_head, False)
         most, lowest = _limit(cfg["max_per_img"]), torch.tensor([float(cfg["score_thr"])])
-        self.constants = dict(score_thr=lowest, max_dets=most)
+        self.constants = dict(score_thr=lowest, max_dets=most, min_proposals=torch.tensor([1]))
         self.outputs = dict(boxes=["detections", 4], scores=["detections"])
         self.outputs |= dict(labels=["detections"], image_index=["detections"])
         if head.with_mask:
@@ -49,11 +49,15 @@ class TraceableDetector(Traceable):
             self.outputs["masks"] = ["detections", "height", "width"]
             self.taps, self.settings = ("mask_probabilities",), dict(mask_threshold=threshold)
 
-    def forward(self, images: Tensor, score_thr: Tensor, max_dets: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        self, images: Tensor, score_thr: Tensor, max_dets: Tensor, min_proposals: Tensor
+    ) -> tuple[Tensor, ...]:
         head, (batch, _, height, width) = self.model.roi_head, images.shape
         levels = self.levels(self.padded(self.normalised(images)))
         bounds = torch.stack([width, height, width, height]).float()
-        rois, real = _proposals(getattr(self.model, "rpn_head", None), levels, bounds)
+        rois, real = _proposals(
+            getattr(self.model, "rpn_head", None), levels, bounds, min_proposals
+        )
         boxes, scores = _boxes_by_class(head, levels, rois, bounds)
 
         count = rois.shape[1]
@@ -94,19 +98,20 @@ class TraceableDetector(Traceable):
         return arrays | {"image_index": np.repeat(np.arange(len(found)), [len(x) for x in found])}
 
 
-def _proposals(head: Any, levels: list[Tensor], bounds: Tensor) -> tuple[Tensor, Tensor]:
+def _proposals(
+    head: Any, levels: list[Tensor], bounds: Tensor, least: Tensor
+) -> tuple[Tensor, Tensor]:
     """(N, P, 4) boxes, and (N, P) flags for those that are proposals and not just filling."""
     require("proposal head", head, mmdet.RPNHead, fast.FastRPNHead)
     require("anchor generator", head.prior_generator, AnchorGenerator)
     require_setting("rpn_head.loss_cls.use_sigmoid", head.use_sigmoid_cls, True)
     cfg, all_boxes, all_scores = head.test_cfg, [], []
-    most, dropped = _limit(cfg["max_per_img"]), torch.tensor([_DROPPED])
+    most, by_level = (torch.max(_limit(cfg.get(k, -1)), least) for k in ("max_per_img", "nms_pre"))
+    dropped = torch.tensor([_DROPPED])
     for i, (logits, deltas) in enumerate(zip(*head(levels), strict=True)):
         batch, size = logits.shape[0], logits.shape[2:]
         # Ranked by logits: the runtime's sigmoid is too coarse to tell small scores apart.
-        logits, places = _best(
-            logits.permute(0, 2, 3, 1).flatten(1), _limit(cfg.get("nms_pre", -1))
-        )
+        logits, places = _best(logits.permute(0, 2, 3, 1).flatten(1), by_level)
         scores = 1 / (1 + (-logits).exp())
         anchors = head.prior_generator.sparse_priors(places.flatten(), size, i, device="cpu")
         deltas = _selected(deltas.permute(0, 2, 3, 1).reshape(batch, -1, 4), places)

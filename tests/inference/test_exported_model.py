@@ -1,0 +1,201 @@
+"""An exported file through `Predictor`, against its checkpoint."""
+
+import json
+import re
+import sys
+import tarfile
+from functools import cache
+from importlib.metadata import packages_distributions, requires
+
+import numpy as np
+import onnx
+import pytest
+from mmengine.dataset import Compose
+from mmengine.registry import DefaultScope
+from PIL import Image
+from pycocotools import mask as coco_mask
+
+import swin_dense as sd
+from swin_dense.config.pipelines import set_image_size
+from swin_dense.inference.resizing import resizer_for
+from tests.deploy.models import tiny_model
+from tests.inference.models import CLASSES, photo, save
+from tests.support.command import run_python
+from tests.support.tiny import RECIPES
+
+PHOTOS = [photo(203, 311), photo(40, 31, seed=1), photo(203, 311, seed=2), photo(1, 500)]
+V2_AND_MIXER = {
+    "detection": "mask_rcnn_swinv2_t_coco",
+    "segmentation": "upernet_swin_mixer_t_ade20k",
+    "classification": "swinv2_t_imagenet",
+}
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    """`exported(task)` is a checkpoint and its file."""
+
+    @cache
+    def export(task):
+        cfg, model = tiny_model(V2_AND_MIXER[task], {"backbone.depths": [2, 1, 1, 1]})
+        set_image_size(cfg, 64)
+        folder = tmp_path_factory.mktemp(task)
+        checkpoint = save(cfg, folder / "model.pth", model, validation=dict(score_thr=0.4))
+        return checkpoint, sd.export(checkpoint, folder / "model.onnx").path
+
+    return export
+
+
+def assert_same(found, wanted):
+    assert (found.height, found.width) == (wanted.height, wanted.width)
+    assert found.class_names == wanted.class_names
+    if isinstance(wanted, sd.Segmentation):
+        assert np.mean(found.label_map == wanted.label_map) > 0.999
+        return
+    np.testing.assert_allclose(found.scores, wanted.scores, atol=2e-3)
+    if isinstance(wanted, sd.Detections) and len(wanted):
+        gaps = np.abs(wanted.boxes[:, None] - found.boxes).max(axis=2)
+        gaps += wanted.labels[:, None] != found.labels
+        assert gaps.min(axis=1).max() < 0.01
+        for mask, twin in zip(wanted.masks, found[gaps.argmin(axis=1)].masks, strict=True):
+            assert mask == twin or coco_mask.iou([mask], [twin], [0]) >= 0.99
+
+
+@pytest.mark.parametrize(
+    ("task", "keywords"),
+    [
+        ("classification", {}),
+        ("segmentation", {}),
+        ("segmentation", dict(tile=192)),
+        ("detection", dict(max_dets=130, score_thr=0.01)),
+        ("detection", dict(tile=192, max_dets=5)),
+    ],
+    ids=str,
+)
+def test_it_gives_the_checkpoints_results(exported, task, keywords):
+    checkpoint, file = (sd.Predictor(path, **keywords) for path in exported(task))
+    photos = PHOTOS[:1] if "tile" in keywords else PHOTOS
+    results = list(file.predict(photos, batch_size=2))
+    for found, image in zip(results, photos, strict=True):
+        assert_same(found, checkpoint(image))
+    if task == "detection":
+        assert len(results[0]) == keywords["max_dets"]
+        assert results[0].threshold == keywords.get("score_thr", 0.4)
+    if task == "segmentation":
+        assert len(results[0].areas) > 1
+
+
+@pytest.mark.parametrize("task", RECIPES)
+def test_the_releases_files_still_run(task, pytestconfig, tmp_path):
+    with tarfile.open(pytestconfig.rootpath / f"tests/release/format_1/{task}.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    image = tmp_path / json.loads((tmp_path / "expected.json").read_text())["image"]
+    larger = Image.open(image).resize((301, 257))
+    file, checkpoint = (sd.Predictor(tmp_path / name) for name in ("model.onnx", "run"))
+    assert_same(found := file(larger), checkpoint(larger))
+    assert task != "detection" or coco_mask.area(found.masks).sum() > 1000
+    with pytest.raises(sd.UserError, match="16-bit"):
+        file(photo().astype(np.uint16))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        dict(type="Resize", scale=(100, 37), keep_ratio=True),
+        dict(type="Resize", scale=(30, 45), interpolation="bicubic"),
+        dict(type="Resize", scale_factor=1.3, keep_ratio=True, interpolation="area"),
+        dict(type="CentralAreaCrop", crop_size=(31, 44)),
+        dict(type="CentralAreaCrop", crop_size=(40, 24), fraction=None),
+    ],
+    ids=str,
+)
+def test_resizing_is_the_pipelines(step):
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        pipeline = Compose([step])
+    deep = np.dstack([photo(90, 61), photo(90, 61, seed=1)]).astype(np.float32) * 7
+    for pixels in (*PHOTOS[1:], photo(64, 77)[..., :1].copy(), deep):
+        wanted = np.atleast_3d(pipeline(dict(img=pixels))["img"]).astype(float)
+        found = resizer_for(json.loads(json.dumps(step)))(pixels)
+        rounding = 2 if pixels.dtype == np.uint8 and step["type"] != "Resize" else 0.02
+        np.testing.assert_allclose(found, wanted, atol=rounding)
+
+
+def test_files_that_cannot_be_used_are_named(exported, tmp_path):
+    _, file = exported("classification")
+
+    def edited(**metadata):
+        model = onnx.load(file)
+        onnx.helper.set_model_props(model, metadata)
+        return model.SerializeToString()
+
+    for content, cause in [
+        (file.read_bytes()[:5000], "damaged"),
+        (b"", "not written by"),
+        (edited(), "lost its metadata"),
+        (edited(task="backbone", test_steps="[]", author="Me"), "backbone alone"),
+        (edited(task="classification", test_steps='[{"type": "Pad"}]'), "'Pad'"),
+    ]:
+        (tmp_path / "m.onnx").write_bytes(content)
+        with pytest.raises(sd.UserError, match=rf"m\.onnx.*{cause}"):
+            sd.Predictor(tmp_path / "m.onnx")
+    for keywords in (dict(device="mps"), dict(tta=True), dict(config="swin_t_imagenet")):
+        with pytest.raises(sd.UserError, match=next(iter(keywords))):
+            sd.Predictor(file, **keywords)
+
+
+def manual(pytestconfig, language):
+    text = (pytestconfig.rootpath / "docs/export.md").read_text()
+    return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
+
+
+def with_dependencies(names):
+    needs = (need for name in names for need in requires(name) or () if "extra ==" not in need)
+    needed = {re.match(r"[\w-]+", need)[0] for need in needs if ";" not in need}
+    return {*names, *(with_dependencies(needed) if needed else ())}
+
+
+def test_the_command_needs_only_the_packages_that_the_manual_lists(
+    exported, pytestconfig, tmp_path
+):
+    (install,) = (block for block in manual(pytestconfig, "sh") if "--no-deps" in block)
+    listed = re.search(r"pip install (onnx.*)", install)[1].replace("-headless", "").split()
+    listed = {name.lower().replace("_", "-") for name in with_dependencies(listed)}
+    absent = [
+        module
+        for module, packages in packages_distributions().items()
+        if listed.isdisjoint(name.lower().replace("_", "-") for name in packages)
+        and module not in ("swin_dense", "cv2", *sys.stdlib_module_names)
+    ]
+    assert {"torch", "mmengine", "scipy"} < set(absent)
+    Image.fromarray(PHOTOS[0]).save(tmp_path / "a.jpg")
+    files = [str(exported(task)[1]) for task in RECIPES]
+    program = f"""
+import sys
+sys.modules.update(dict.fromkeys({absent}))
+from swin_dense.cli import main
+for number, file in enumerate({files}):
+    assert main(["predict", file, "a.jpg", "--out", str(number)]) == 0
+"""
+    run_python("-c", program, cwd=tmp_path, env=dict(PYTHONPATH=str(pytestconfig.rootpath)))
+    (entry,) = json.loads((tmp_path / "0/predictions.json").read_bytes())["images"]
+    assert {found["class"] for found in entry["detections"]} <= set(CLASSES)
+    assert len(list(tmp_path.glob("*/pictures/a.jpg"))) == 3
+
+
+@pytest.mark.parametrize("task", ["detection", "segmentation"])
+def test_the_manuals_standalone_examples(task, exported, pytestconfig, tmp_path, monkeypatch):
+    checkpoint, file = exported(task)
+    shared, *examples = (x for x in manual(pytestconfig, "python") if "swin_dense" not in x)
+    (tmp_path / "model.onnx").symlink_to(file)
+    Image.fromarray(photo(100, 131)).save(tmp_path / "photo.jpg")
+    monkeypatch.chdir(tmp_path)
+    exec(shared + examples[task == "segmentation"], shown := {})
+    wanted = sd.Predictor(checkpoint)("photo.jpg")
+    if task == "segmentation":
+        assert np.mean(shown["label_map"] == wanted.label_map) > 0.999
+        return
+    wanted = wanted.filter(score_thr=wanted.threshold)
+    assert 0 < len(wanted) < 100 and shown["names"] == wanted.names
+    np.testing.assert_allclose(shown["boxes"], wanted.boxes, atol=0.01)
+    masks = np.array([wanted.mask(index) for index in range(len(wanted))])
+    assert (masks & shown["masks"]).sum() > 0.7 * (masks | shown["masks"]).sum()

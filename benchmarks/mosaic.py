@@ -81,7 +81,8 @@ def write_mosaics(source: Path, target: Path, split: str) -> list[float]:
             sheet.paste(photo, (x, y))
             for each in objects[entry["id"]]:
                 mask = rle.decode(rle.to_rle(each["segmentation"], entry["height"], entry["width"]))
-                small = Image.fromarray(mask.astype(np.float32)).resize(photo.size, Image.BOX)
+                small = Image.fromarray(mask.astype(np.float32))
+                small = small.resize(photo.size, Image.Resampling.BOX)
                 placed = rle.Patch(x, y, np.array(small) >= 0.5).to_rle(SIDE, SIDE)
                 if area := rle.area(placed):
                     shape = dict(segmentation=placed, bbox=rle.bounds(placed), area=area)

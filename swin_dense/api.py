@@ -18,7 +18,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def _takes(options: type[RunOptions]) -> Callable[[Function], Function]:
     """Lists the options' fields as a function's keywords, for `help()` and for editors."""
 
-    def describe(function: Any) -> Function:
+    def describe(function: Any) -> Any:
         signature = inspect.signature(function)
         first = next(iter(signature.parameters.values()))
         keywords = [

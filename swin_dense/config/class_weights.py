@@ -18,7 +18,7 @@ def balance_classes(cfg: Config, counts: Sequence[int]) -> list[float]:
     weights = np.sqrt(shares.max() / np.where(shares > 0, shares, shares.max())).clip(max=_MOST)
     rounded = (weights / (shares @ weights)).round(3).tolist()
 
-    losses = [(cfg.model.head, [])] if "head" in cfg.model else []
+    losses: list[tuple[dict, list[float]]] = [(cfg.model.head, [])] if "head" in cfg.model else []
     for head in nodes(cfg.model):
         if head is cfg.model.get("rpn_head"):
             continue

@@ -43,7 +43,7 @@ class Confusion:
         """3 x classes: how often each is labelled, is predicted, and is both."""
         right = self.counts * (self.true == self.predicted)
         sums = ((self.true, self.counts), (self.predicted, self.counts), (self.true, right))
-        return np.array([np.bincount(*each, len(self.names)) for each in sums], np.int64)
+        return np.array([np.bincount(x, by, len(self.names)) for x, by in sums], np.int64)
 
     def percentages(self) -> dict[str, np.ndarray]:
         labelled, given, right = self.totals()

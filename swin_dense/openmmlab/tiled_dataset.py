@@ -122,8 +122,8 @@ class TiledDataset(Dataset):
         plain = Counter(content for content in contents if content != _MIXED)
         background = max(plain, key=plain.__getitem__, default=None)
         groups: tuple[list, list] = ([], [])
-        for cell, content in zip(cells, contents, strict=True):
-            groups[content == background].append(cell)
+        for place, content in zip(cells, contents, strict=True):
+            groups[content == background].append(place)
         return groups
 
     def _arrays(self, image: _Image) -> Arrays:

@@ -28,7 +28,3 @@ def task_for(cfg: Mapping[str, Any]) -> Task:
         "semantic segmentors, and classifiers. Use OpenMMLab's own tools/train.py for it; "
         'the backbone type="SwinDense" works there.'
     )
-
-
-def task_of(cfg: Mapping[str, Any]) -> str:
-    return task_for(cfg).name

@@ -26,7 +26,7 @@ _one_at_a_time = threading.RLock()  # runs share the random generators and mmeng
 def isolated() -> Iterator[None]:
     """What runs inside leaves no process-wide setting changed, and sees no earlier run's."""
     with _one_at_a_time, ExitStack() as stack:
-        handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
+        handlers = {int(number): signal.getsignal(number) for number in signal.valid_signals()}
         stack.enter_context(handling(handlers))  # torch's loader takes SIGCHLD
         stack.callback(_set_environment, dict(os.environ))
         start_method = multiprocessing.get_start_method(allow_none=True)

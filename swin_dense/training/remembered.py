@@ -55,7 +55,8 @@ def recall_data(options: Options, final_config: Mapping[str, Any]) -> Options:
             f"The run was trained on {record['data']}, which is no longer there. "
             f"Say where it is now with {option('data')}."
         )
-    return replace(options, **{name: record.get(name) for name in _PATHS})
+    paths: dict[str, Any] = {name: record.get(name) for name in _PATHS}
+    return replace(options, **paths)
 
 
 def recall(cfg: Config, options: EvaluateOptions, checkpoint: Checkpoint) -> EvaluateOptions:

@@ -4,6 +4,7 @@ import contextlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +69,8 @@ def train(options: TrainOptions) -> Run | None:
         with claimed(work_dir, resume=bool(resume)):
             chosen = _chosen_to_resume(cfg, options)
             earlier = on_rank_zero(lambda: find_resumable(work_dir, chosen)) if resume else None
-            resolve_for_training(cfg, options, earlier and earlier.config.get("trained_with", {}))
+            record = earlier.config.get("trained_with", {}) if earlier else None
+            resolve_for_training(cfg, options, record)
             cfg.resume = False
             if earlier:
                 resume_from(cfg, earlier)
@@ -162,7 +164,8 @@ def _written_by_metrics(options: EvaluateOptions, own: OwnFiles, split: str) -> 
     if options.out:
         beside = own if options.out.parent.resolve() == own.folder.resolve() else None
         files.append((beside or OwnFiles(options.out.parent, "test"), options.out.name))
-    on_rank_zero(lambda: [folder.require_free([name]) for folder, name in files])
+    for folder, name in files:
+        on_rank_zero(partial(folder.require_free, [name]))
     yield
     for folder, name in files if is_main_process() else ():
         folder.record(name)

@@ -12,7 +12,7 @@ from mmengine.structures import InstanceData, PixelData
 from ..config.walk import nodes, type_name
 from ..inference.checkpoint_model import CheckpointModel
 from ..inference.running import predict_tiled
-from ..results import Detections, Segmentation
+from ..results import Detections, Result, Segmentation
 from ..tiles.grid import Tiling
 
 
@@ -66,7 +66,7 @@ def _label_steps(pipeline: list[dict]) -> list[dict]:
     ]
 
 
-def _add(sample: Any, result: Detections | Segmentation) -> None:
+def _add(sample: Any, result: Result) -> None:
     """Puts a result where the model's own `predict` would."""
     size = result.height, result.width
     sample.set_metainfo(dict(ori_shape=size, img_shape=size, scale_factor=(1.0, 1.0)))
@@ -75,6 +75,7 @@ def _add(sample: Any, result: Detections | Segmentation) -> None:
         labels = labels if labels.dtype == np.uint8 else labels.astype(np.int32)
         sample.pred_sem_seg = PixelData(data=torch.from_numpy(labels)[None])
         return
+    assert isinstance(result, Detections)  # a classifier takes no tiles
     from ..openmmlab.det.masks import RleMasks
 
     arrays = dict(bboxes=result.boxes, scores=result.scores, labels=result.labels)

@@ -9,8 +9,8 @@ from mmengine.config import Config
 from mmengine.logging import HistoryBuffer
 from mmengine.runner import save_checkpoint
 
-from swin_dense.config.slim import slim
 from swin_dense.config.model import set_num_classes
+from swin_dense.config.slim import slim
 from swin_dense.config.walk import nodes
 from tests.backbone.nets import images, randomise
 from tests.configs import models

@@ -58,7 +58,8 @@ def _enlarged(
     """Each map's mask in an image of this size, and its mean probability inside the mask."""
     padded, (height, width) = sample.batch_input_shape, sample.img_shape[:2]
     at_once = max(1, _PIXELS_AT_ONCE // max(size[0] * size[1], padded[0] * padded[1]))
-    rles, sureness = [], []
+    rles: list[dict] = []
+    sureness = []
     for some in maps[:, None].split(at_once):
         some = F.interpolate(some, padded, mode="bilinear")[..., :height, :width]
         some = F.interpolate(some, size, mode="bilinear")[:, 0]

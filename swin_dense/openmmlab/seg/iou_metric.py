@@ -86,7 +86,8 @@ class DetailedIoUMetric(IoUMetric):
         matrix = np.zeros((len(names) + 1, len(names) + 1), np.int64)
         for image in results:
             matrix.flat[image.cells] += image.counts
-        confusion = Confusion([*names, NO_CLASS], *np.nonzero(matrix), matrix[matrix > 0])
+        true, predicted = np.nonzero(matrix)
+        confusion = Confusion([*names, NO_CLASS], true, predicted, matrix[true, predicted])
         rows = [
             ImageRow(
                 image.path,

@@ -77,4 +77,5 @@ def upright_logits(
 def binary_threshold(segmentor: Any) -> float:
     """The probability above which a one-channel head gives the label 1."""
     head = segmentor.decode_head
-    return (head[-1] if isinstance(head, torch.nn.ModuleList) else head).threshold
+    last: Any = head[-1] if isinstance(head, torch.nn.ModuleList) else head
+    return last.threshold

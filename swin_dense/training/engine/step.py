@@ -96,8 +96,8 @@ class Stepper:
         statistics = [torch.cat(buffers) for buffers in self._statistics]
 
         logs = self._add_gradients(batches, [share / period for share in shares], updates)
-        extra = {"grad_norm": self._gradient_norm()} if updates else {}
-        *logs, extra, shared = self._read([*logs, extra], shares)
+        norm = {"grad_norm": self._gradient_norm()} if updates else {}
+        *logs, extra, shared = self._read([*logs, norm], shares)
         losses: dict[str, float] = {}
         for log, share in zip(logs, shares, strict=True):
             losses |= {key: losses.get(key, 0) + share * value for key, value in log.items()}

@@ -58,7 +58,8 @@ def assert_same(found, wanted):
         gaps += wanted.labels[:, None] != found.labels
         assert gaps.min(axis=1).max() < 0.01
         for mask, twin in zip(wanted.masks, found[gaps.argmin(axis=1)].masks, strict=True):
-            assert mask == twin or coco_mask.iou([mask], [twin], [0]) >= 0.99
+            either, both = (coco_mask.area(coco_mask.merge([mask, twin], x)) for x in (False, True))
+            assert either - both <= max(1, either / 100)  # a pixel may lie on the threshold
 
 
 @pytest.mark.parametrize(

@@ -280,7 +280,9 @@ def _to_float(x: Tensor) -> Tensor:
 _attention = F.scaled_dot_product_attention
 
 
-def _cuda_attention(q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, *rest, **named) -> Any:
+def _cuda_attention(
+    q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, *rest: Any, **named: Any
+) -> Any:
     """On `meta`, SDPA is taken apart. CUDA would pad an unaligned bias and run one kernel."""
     if not q.is_meta:
         return _attention(q, k, v, attn_mask, *rest, **named)

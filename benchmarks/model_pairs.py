@@ -79,9 +79,11 @@ def pair_of(
     MMLogger.get_current_instance().setLevel("WARNING")
     upstream.init_weights()
     ours.load_state_dict(upstream.state_dict())
-    models = [revert_sync_batchnorm(model).to(device).eval() for model in (ours, upstream)]
+    ours, upstream = (revert_sync_batchnorm(net).to(device).eval() for net in (ours, upstream))
     samples = [_sample(cfg, *size) for _ in range(images)]
-    pair = ModelPair(*models, dict(inputs=[_photo(*size) for _ in samples], data_samples=samples))
+    pair = ModelPair(
+        ours, upstream, dict(inputs=[_photo(*size) for _ in samples], data_samples=samples)
+    )
     if "score_thr" in (getattr(getattr(ours, "roi_head", None), "test_cfg", None) or {}):
         _admit_candidates(pair)
     return pair
@@ -120,10 +122,11 @@ def _sample(cfg: Config, height: int, width: int) -> BaseDataElement:
 def _admit_candidates(pair: ModelPair) -> None:
     """An untrained model detects nothing. Lower its threshold until NMS has its usual work."""
     heads = pair.ours.roi_head.bbox_head
+    stages: Any = heads if isinstance(heads, nn.ModuleList) else [heads]
     logits = []
     hooks = [
         head.fc_cls.register_forward_hook(lambda module, inputs, output: logits.append(output))
-        for head in (heads if isinstance(heads, nn.ModuleList) else [heads])
+        for head in stages
     ]
     pair.predict(pair.ours)
     for hook in hooks:

@@ -4,6 +4,7 @@ python -m benchmarks.models [--train] [--profile]
 """
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch.utils.flop_counter import FlopCounterMode
@@ -38,7 +39,7 @@ def main() -> None:
             for label, model in (("ours", pair.ours), ("upstream", pair.upstream))
         }
         with FlopCounterMode(display=False) as counter:
-            result = work["upstream"]()
+            result: Any = work["upstream"]()
         if not args.train and "pred_instances" in result:
             name += f", {len(result.pred_instances)} detections"
         ours, upstream = measure.time_in_turn(work, args.device, args.rounds).values()

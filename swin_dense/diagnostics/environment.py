@@ -15,7 +15,7 @@ _PACKAGES = {
         [f"opencv-{kind}python{end}" for kind in ("", "contrib-") for end in ("", "-headless")],
         "opencv-python-headless",
     ),
-    "mmengine": (["mmengine", "onedl-mmengine"], "'mmengine>=0.10.7,<0.12'"),
+    "mmengine": (["mmengine", "mmengine-lite", "onedl-mmengine"], "'mmengine>=0.10.7,<0.12'"),
     "mmcv": (["mmcv-lite", "mmcv", "mmcv-full", "onedl-mmcv"], "'mmcv-lite>=2.1,<2.2'"),
     "mmdet": (["mmdet", "onedl-mmdetection"], "mmdet==3.3.0"),
     "mmseg": (["mmsegmentation", "onedl-mmsegmentation"], "mmsegmentation==1.2.2"),

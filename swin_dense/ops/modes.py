@@ -36,7 +36,7 @@ def any_size() -> AbstractContextManager:
         _config.backed_size_oblivious  # noqa: B018
     except (ImportError, AttributeError):
         return nullcontext()
-    return _config.patch(backed_size_oblivious=True)
+    return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
 def on_accelerator(x: Tensor) -> bool:

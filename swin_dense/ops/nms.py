@@ -77,7 +77,7 @@ def softnms(
     group_of = np.repeat(np.arange(len(groups)), [len(group) for group in groups])
     x1, y1, x2, y2 = corners.numpy()[waiting].T
     table = np.stack([x1, y1, x2, y2, (x2 - x1) * (y2 - y1), decayed[waiting]])
-    kept = [decayed.argmax(keepdims=True)] if len(decayed) else []  # by mmcv, whatever its score
+    kept = [decayed.argmax(0, keepdims=True)] if len(decayed) else []  # as mmcv, at any score
     stays = table[-1] >= min_score
     while stays.any():  # each round keeps the best box of every group
         waiting, group_of, table = waiting[stays], group_of[stays], table.compress(stays, axis=1)

@@ -9,6 +9,7 @@ from tests.backbone.kernels.checks import (
     check_backbone,
     check_deterministic,
     check_distributed,
+    check_joins,
 )
 from tests.backbone.kernels.oracle import assert_all_close, exact_results, random_inputs, results
 
@@ -29,6 +30,19 @@ def test_attention(dtype, window, head_dim):
     for size in [(2, 100, 167), (1, 2, 3), (1, 2 * window, window)]:
         for shift in (0, window // 2):
             check_attention(DEVICE, dtype, size, 3, head_dim, window, shift)
+
+
+@each_dtype
+@pytest.mark.parametrize("window", [8, 16])
+def test_cosine_attention(dtype, window):
+    check_attention(DEVICE, dtype, (2, 50, 83), 3, 32, window, window // 2, cosine=True)
+
+
+@each_dtype
+@pytest.mark.parametrize("post_norm", [False, True])
+@pytest.mark.parametrize("width", [96, 1536])
+def test_row_kernels(dtype, width, post_norm):
+    check_joins(DEVICE, dtype, torch.float32, width, post_norm)
 
 
 def test_attention_in_tf32():
@@ -61,9 +75,10 @@ def test_offsets_past_two_to_the_31():
 
 @each_backend
 @each_dtype
-@pytest.mark.parametrize("window", [7, 12])
-def test_backbone(backend, dtype, window):
-    check_backbone(DEVICE, backend, dtype, SIZES, window_size=window, **NET)
+@pytest.mark.parametrize(("variant", "window"), [("v1", 7), ("v1", 12), ("v2", 8)])
+def test_backbone(backend, dtype, variant, window):
+    options = dict(variant=variant, window_size=window, drop_path_rate=0.3)
+    check_backbone(DEVICE, backend, dtype, SIZES, **options, **NET)
 
 
 @each_backend

@@ -143,8 +143,8 @@ class _Differentiable(torch.autograd.Function):
             grad, grads = _backward(
                 grad, gates, ctx.settings, Weights(*saved[:count]), ctx.steps, saved[count:], wanted
             )
-        grads = (g if needed else None for g, needed in zip(grads, wanted, strict=True))
-        return grad, None, None, None, *grads
+        of_weights = (g if needed else None for g, needed in zip(grads, wanted, strict=True))
+        return grad, None, None, None, *of_weights
 
 
 def _backward(
@@ -152,7 +152,7 @@ def _backward(
     gates: Any,
     settings: Settings,
     w: Weights,
-    steps: Any,
+    steps: Steps,
     kept: list,
     wanted: Weights,
 ) -> tuple[Tensor, Weights]:

@@ -54,8 +54,8 @@ class PlannedAttention:
 
         def backward(grad: Tensor) -> Tensor:
             grad = self._windows(grad, tile, None, 1)[0].contiguous()
-            softmax_backward = torch.ops.aten._softmax_backward_data.default
-            grad_scores = softmax_backward(grad @ v.mT, weights, -1, weights.dtype)
+            grad_scores = (grad @ v.mT).mul_(weights)  # the softmax's backward step
+            grad_scores.addcmul_(weights, grad_scores.sum(-1, keepdim=True), value=-1)
             self.table.add(self._table_gradient(grad_scores))
             grad_q, grad_k = grad_scores @ k, grad_scores.mT @ q
             if scales is not None:

@@ -81,8 +81,8 @@ class TorchSteps:
         return rows.index_select(0, self.slots)
 
     def attend(self, qkv: Tensor, weights: Weights) -> tuple[Tensor, tuple[Tensor, ...]]:
-        out = self._attention(*self._heads(qkv, 3), self._bias(weights.table), weights.logit_scales)
-        return _rows(out), ()
+        q, k, v = self._heads(qkv, 3)
+        return _rows(self._attention(q, k, v, self._bias(weights.table), weights.logit_scales)), ()
 
     def attend_backward(self, grad: Tensor, qkv: Tensor, weights: Weights, *kept: Tensor) -> Any:
         inputs = *self._heads(qkv, 3), self._bias(weights.table), weights.logit_scales
@@ -118,7 +118,7 @@ class TorchSteps:
         if q.shape[0] > MOST_WINDOWS:
             whole = q, k, v, bias.expand(len(q), -1, -1, -1)
             parts = zip(*(tensor.split(MOST_WINDOWS) for tensor in whole), strict=True)
-            return torch.cat([self._attention(*part, logit_scales) for part in parts])
+            return torch.cat([self._attention(q, k, v, b, logit_scales) for q, k, v, b in parts])
         scale = self.settings.scale
         if logit_scales is not None:
             (q, k), scale = reference.cosine_pair(q, k, logit_scales), 1.0

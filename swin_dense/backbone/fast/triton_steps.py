@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels import launch, rows, support
+from ..kernels import launch, op, rows, support
 from .accelerator import JoinGradients, Norm
 from .settings import Settings, Weights
 
@@ -60,7 +60,8 @@ class TritonSteps:
             dict(tile, **self._join_arguments(grad, eps)),
         )
         stream = grad if of_stream is None else of_stream
-        return JoinGradients(stream, of_branch, *sums.sum(0).unbind(), feed)
+        of_branch_bias, of_weight, of_bias = sums.sum(0).unbind()
+        return JoinGradients(stream, of_branch, of_branch_bias, of_weight, of_bias, feed)
 
     def gelu_backward(self, grad: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         (tokens, width), columns = hidden.shape, 128
@@ -90,11 +91,10 @@ class TritonSteps:
 
     def attend_backward(self, grad: Tensor, qkv: Tensor, weights: Weights, *kept: Tensor) -> Any:
         out, log_sums = kept
-        grad_qkv, of_padding, table, logit_scales = launch.backward(
-            grad, out, log_sums, *self._attention_arguments(qkv, weights)
-        )
+        arguments = self._attention_arguments(qkv, weights)
+        grad_qkv, table, logit_scales = launch.backward(grad, out, log_sums, *arguments)
         grad_qkv = grad_qkv.view(qkv.shape)
-        qkv_bias = of_padding.add_(grad_qkv.sum(0, dtype=torch.float32))
+        qkv_bias = op.bias_gradient(grad_qkv, grad)
         return out.view(grad.shape), grad_qkv, qkv_bias, table, logit_scales
 
     def _attention_arguments(self, qkv: Tensor, w: Weights) -> tuple:
@@ -118,4 +118,5 @@ def _tile(width: int) -> dict[str, int]:
     """Whole rows, as a norm needs them."""
     columns = 1 << (width - 1).bit_length()
     warps = min(max(4, 4 * columns // TILE_NUMBERS), 32)
-    return dict(WIDTH=width, COLUMNS=columns, ROWS=max(1, TILE_NUMBERS // columns), num_warps=warps)
+    tile_rows = max(1, TILE_NUMBERS // columns)
+    return dict(WIDTH=width, COLUMNS=columns, ROWS=tile_rows, **launch.threads(warps))

@@ -28,7 +28,7 @@ def backward_kernel(
     log_sums,
     grad_out,  # (B, H, W, C)
     grad_qkv,  # written: (B, H, W, 3C)
-    channel_sums,  # written: (runs, TILES, 3, C), for the logit scales, padded keys and values
+    scale_sums,  # written: (runs, TILES, heads), the logit scales' gradients; None without them
     score_sums,  # written: (runs, heads, TILES * TILE, TILES * TILE), the scores' gradients
     windows,
     height,
@@ -54,12 +54,11 @@ def backward_kernel(
     own_keys = tl.program_id(1) % TILES * TILE + tl.arange(0, TILE)
     own_queries = own_keys
     if FOR_TABLE:
-        own_queries = tl.program_id(1) // TILES * TILE + tl.arange(0, TILE)
+        if TILES > 1:  # else the compiler would keep two copies of the same addresses
+            own_queries = tl.program_id(1) // TILES * TILE + tl.arange(0, TILE)
         bias = position_bias(table, head, heads, own_queries, own_keys, WINDOW)
     score_sum = tl.full((TILE, TILE), 0.0, tl.float32)
-    scale_sum = tl.full((HEAD_DIM,), 0.0, tl.float32)
-    padded_key_sum = tl.full((HEAD_DIM,), 0.0, tl.float32)
-    padded_value_sum = tl.full((HEAD_DIM,), 0.0, tl.float32)
+    scale_sum = tl.full((TILE,), 0.0, tl.float32)
 
     for window in range(run, windows, tl.num_programs(2)):
         image, top, left = window_corner(window, height, width, shift, WINDOW)
@@ -109,26 +108,18 @@ def backward_kernel(
         if FOR_Q:
             if logit_scales is not None:
                 own = load_or_zero(qkv, tokens, real, head, 3 * heads, HEAD_DIM)
-                grad_q, products = normalised_backward(grad_q, own)
-                scale_sum += tl.sum(products, 0)
+                grad_q, along = normalised_backward(grad_q, own)
+                scale_sum += along
             store(grad_qkv, grad_q * scale, tokens, real, head, 3 * heads, HEAD_DIM)
         if FOR_KV:
             if logit_scales is not None:
                 own = load_or_bias(qkv, qkv_bias, tokens, real, key_part, 3 * heads, HEAD_DIM)
-                grad_k, products = normalised_backward(grad_k, own)
+                grad_k, along = normalised_backward(grad_k, own)
             store(grad_qkv, grad_k * scale, tokens, real, key_part, 3 * heads, HEAD_DIM)
             store(grad_qkv, grad_v, tokens, real, value_part, 3 * heads, HEAD_DIM)
-            if (top + WINDOW > height) | (left + WINDOW > width):  # no other window has padding
-                padded_key_sum += tl.sum(tl.where(real[:, None], 0.0, grad_k), 0)
-                padded_value_sum += tl.sum(tl.where(real[:, None], 0.0, grad_v), 0)
 
-    part = (run * TILES + tl.program_id(1)) * 3 * heads + head
-    pointers = channel_sums + part * HEAD_DIM + tl.arange(0, HEAD_DIM)
-    if FOR_Q:
-        tl.store(pointers, scale_sum)
-    if FOR_KV:
-        tl.store(pointers + heads * HEAD_DIM, padded_key_sum * scale)
-        tl.store(pointers + 2 * heads * HEAD_DIM, padded_value_sum)
+    if FOR_Q and logit_scales is not None:
+        tl.store(scale_sums + (run * TILES + tl.program_id(1)) * heads + head, tl.sum(scale_sum))
     if FOR_TABLE:
         rows = (run * heads + head) * TILES * TILE + own_queries
         tl.store(score_sums + rows[:, None] * TILES * TILE + own_keys[None, :], score_sum)

@@ -61,6 +61,11 @@ def _announce(kernel: Any, grid: tuple, tensors: tuple, arguments: dict, flops: 
     torch.ops.swin_dense.triton_launch(kernel.__name__, given, flops)
 
 
+def threads(warps: int) -> dict[str, int]:
+    """Unless it is given a limit, ptxas spills a few registers to fit more programs at once."""
+    return dict(num_warps=warps, maxnreg=min(255, 2048 // warps))
+
+
 def most_programs(device: torch.device) -> int:
     return PROGRAMS_PER_PROCESSOR * (PROCESSORS.get(device.type) or _processors(device))
 
@@ -123,8 +128,8 @@ def make_plan(qkv: Tensor, heads: int, window: int, shift: int, scale: float) ->
         TILE=tile,
         TILES=tiles,
         PRECISION=dot_precision(qkv.dtype),
-        num_warps=warps,
         num_stages=1,
+        **threads(warps),
     )
     flops = 2 * windows * heads * (tiles * tile) ** 2 * head_dim
     return Plan(heads, tiles, windows, most_programs(qkv.device), flops, arguments)
@@ -167,14 +172,14 @@ def backward(
     shift: int,
     scale: float,
     logit_scales: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """The gradients of qkv, and in fp32 of its bias (the padding's share), table and scales."""
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """The gradients of qkv, and in fp32 of the table and the scales."""
     plan = make_plan(qkv, heads, window, shift, scale)
-    channels = out.shape[3]
     side = plan.tiles * plan.arguments["TILE"]
     by_tile, by_pair = plan.grid(plan.tiles), plan.grid(plan.tiles**2)
     grad_qkv = qkv.new_empty(qkv.shape)
-    channel_sums = log_sums.new_empty((by_tile[2] * plan.tiles, 3 * channels))
+    cosine = logit_scales is not None
+    scale_sums = log_sums.new_empty((by_tile[2] * plan.tiles, heads)) if cosine else None
     score_sums = log_sums.new_empty((by_pair[2], heads, side, side))
     inputs = (
         *_inputs(qkv, qkv_bias, table, logit_scales),
@@ -185,17 +190,13 @@ def backward(
 
     launches = [(True, False, False), (False, True, False), (False, False, True)]
     for q, kv, of_table in launches if plan.tiles > 1 else [(True, True, True)]:
-        written = grad_qkv, channel_sums, score_sums
+        written = grad_qkv, scale_sums, score_sums
         arguments = dict(plan.arguments, FOR_Q=q, FOR_KV=kv, FOR_TABLE=of_table)
         grid, flops = by_pair if of_table else by_tile, (2 + q + 2 * kv) * plan.flops
         run(backward_kernel, grid, inputs + written, arguments, flops)
 
-    grad_bias, grad_scales = channel_sums.sum(0), None
-    if logit_scales is not None:  # padded queries send nothing, so their place carried this
-        grad_scales = grad_bias[:channels].view(heads, -1).sum(1)
-        grad_bias[:channels].zero_()
     grad_table = sum_by_offset(score_sums.sum(0), window)
-    return grad_qkv, grad_bias, grad_table, grad_scales
+    return grad_qkv, grad_table, None if scale_sums is None else scale_sums.sum(0)
 
 
 def sum_by_offset(pairs: Tensor, window: int) -> Tensor:

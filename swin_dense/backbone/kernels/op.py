@@ -21,7 +21,8 @@ def window_attention(
     """Shifted-window attention from (B, H, W, 3C) to (B, H, W, C), unpadded and unshifted.
 
     `qkv` already includes `qkv_bias`, which is given again as the key and value of padded tokens.
-    With `logit_scales`, (heads,), scores are those times the cosine, and `scale` is not read.
+    With `logit_scales`, (heads,), scores are those times the cosine, and `scale` is not read;
+    the key's third of the bias is then a constant, as in V2.
     The result has the dtype of `qkv`; under autocast, the bias and the table may stay in fp32.
     """
     return attention_forward(qkv, qkv_bias, table, heads, window, shift, scale, logit_scales)[0]
@@ -56,8 +57,8 @@ def attention_backward(
     shift: int,
     scale: float,
     logit_scales: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of `qkv`, and in fp32 of its bias (the padding's share), table and scales."""
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of `qkv`, and in fp32 of the table and the scales."""
     check_call(qkv, qkv_bias, table, heads, window, shift, scale, logit_scales)
     out_shape = (*qkv.shape[:3], qkv.shape[3] // 3)
     check_tensor("grad_out", grad_out, out_shape, qkv.device)
@@ -65,15 +66,23 @@ def attention_backward(
     check_tensor("log_sums", log_sums, (*qkv.shape[:3], heads), qkv.device)
     from . import launch
 
-    *grads, grad_scales = launch.backward(
+    grad_qkv, grad_table, grad_scales = launch.backward(
         grad_out, out, log_sums, qkv, qkv_bias, table, heads, window, shift, scale, logit_scales
     )
-    return (
-        grads[0],
-        grads[1],
-        grads[2],
-        log_sums.new_empty(0) if grad_scales is None else grad_scales,
-    )
+    return grad_qkv, grad_table, log_sums.new_empty(0) if grad_scales is None else grad_scales
+
+
+def bias_gradient(grad_qkv: Tensor, grad_out: Tensor) -> Tensor:
+    """Of the qkv bias, through real and padded tokens together. Both inputs have a row a token.
+
+    A query's weights sum to 1. So a bias on all values passes straight to the output, and a bias
+    on all keys changes nothing. The kernel therefore needs no sums over the padding.
+    """
+    channels = grad_out.shape[1]
+    total = grad_out.new_zeros(3 * channels, dtype=torch.float32)
+    torch.sum(grad_qkv[:, :channels], 0, dtype=total.dtype, out=total[:channels])
+    torch.sum(grad_out, 0, dtype=total.dtype, out=total[2 * channels :])
+    return total
 
 
 def _forward_shapes(
@@ -87,9 +96,7 @@ def _backward_shapes(
     grad_out: Tensor, out: Tensor, log_sums: Tensor, qkv: Tensor, _: Any, table: Tensor, *rest: Any
 ) -> tuple[Tensor, ...]:
     scales = table.shape[1] if isinstance(rest[-1], Tensor) else 0
-    return qkv.new_empty(qkv.shape), *map(
-        log_sums.new_empty, (qkv.shape[3:], table.shape, (scales,))
-    )
+    return qkv.new_empty(qkv.shape), log_sums.new_empty(table.shape), log_sums.new_empty(scales)
 
 
 def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
@@ -100,8 +107,11 @@ def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
 
 def _differentiate(ctx: Any, grad_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     *tensors, logit_scales = ctx.saved_tensors
-    *grads, grad_scales = attention_backward(grad_out, *tensors, *ctx.geometry, logit_scales)
-    grads += [None] * len(ctx.geometry) + [grad_scales]
+    arguments = *tensors, *ctx.geometry, logit_scales
+    grad_qkv, table, scales = attention_backward(grad_out, *arguments)
+    rows = grad_qkv.flatten(0, 2)  # these reach the bias by the qkv layer
+    of_padding = bias_gradient(rows, grad_out.flatten(0, 2)) - rows.sum(0, dtype=torch.float32)
+    grads = grad_qkv, of_padding, table, *[None] * len(ctx.geometry), scales
     # torch lists no argument that was left at its default.
     return tuple(g if need else None for g, need in zip(grads, ctx.needs_input_grad, strict=False))
 

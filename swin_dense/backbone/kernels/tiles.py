@@ -61,7 +61,7 @@ def normalised(tile):
 
 @triton.jit
 def normalised_backward(grad, tile):
-    """The gradient of `tile`, and the products of `grad` with the unit rows."""
+    """The gradient of `tile`, and each row of `grad`'s part along its unit row."""
     unit, factor = unit_rows(tile)
-    products = grad * unit
-    return (grad - unit * tl.sum(products, 1)[:, None]) * factor, products
+    along = tl.sum(grad * unit, 1)
+    return (grad - unit * along[:, None]) * factor, along

@@ -9,6 +9,9 @@ from unittest import mock
 
 import torch
 
+from benchmarks.gpu_counter import autocast
+from swin_dense import SwinDense
+
 
 @contextmanager
 def building_for(capability):
@@ -32,23 +35,33 @@ def building_for(capability):
         yield kernels
 
 
-def build(capability, dtype, window, head_dim, size=(2, 20, 30), heads=3, shift=1, cosine=False):
+def build(capability, dtype, window, head_dim, heads=3, shift=1):
     """Attention's forward kernel, then its backward ones."""
     from swin_dense.backbone.kernels import launch
 
     channels = 3 * heads * head_dim
-    qkv = torch.empty(*size, channels, dtype=dtype, device="meta")
+    qkv = torch.empty(2, 20, 30, channels, dtype=dtype, device="meta")
     table = torch.empty((2 * window - 1) ** 2, heads, device="meta")
-    scales = table.new_empty(heads) if cosine else None
-    arguments = qkv, qkv.new_empty(channels), table, heads, window, shift, head_dim**-0.5, scales
+    arguments = qkv, qkv.new_empty(channels), table, heads, window, shift, head_dim**-0.5
     with building_for(capability) as kernels:
         out, log_sums = launch.forward(*arguments)
         launch.backward(out, out, log_sums, *arguments)
     return kernels
 
 
-def resources(kernel):
-    """Registers, and bytes of stack (registers spilled to memory), per thread."""
+def build_network(capability, dtype, size=(2, 40, 60), **options):
+    """Every kernel that a training step of a SwinDense launches, each once."""
+    net = SwinDense(backend="triton", drop_path_rate=0.2, **options).to("meta")
+    images = torch.empty(size[0], 3, *size[1:], device="meta")
+    with building_for(capability) as kernels:
+        with autocast(images.device, dtype):
+            maps = net(images)
+        torch.autograd.backward(maps, [level.detach() for level in maps])
+    return list(dict.fromkeys(kernels))
+
+
+def spilled(kernel):
+    """Bytes of registers that each thread keeps in memory."""
     import triton
 
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -56,4 +69,4 @@ def resources(kernel):
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return tuple(map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups()))
+    return int(re.search(r"STACK:(\d+)", usage)[1])

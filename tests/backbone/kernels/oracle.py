@@ -55,7 +55,12 @@ def results(attention, qkv, qkv_bias, table, grad_out, *geometry, logit_scales=N
     arguments = leaves["qkv"], leaves.get("qkv_bias"), leaves["table"], *geometry
     out = attention(*arguments, leaves.get("logit_scales"))
     out.backward(grad_out)
-    return {"out": out.detach()} | {name: leaf.grad for name, leaf in leaves.items()}
+    found = {"out": out.detach()} | {name: leaf.grad for name, leaf in leaves.items()}
+    if qkv_bias is not None:  # with what reaches it by the qkv layer
+        found["qkv_bias"] = found["qkv_bias"] + found["qkv"].sum((0, 1, 2), dtype=table.dtype)
+        if logit_scales is not None:  # V2's keys have none
+            found["qkv_bias"] = found["qkv_bias"].view(3, -1)[::2]
+    return found
 
 
 def exact_results(inputs, *geometry, logit_scales=None):

@@ -36,6 +36,7 @@ class Instance:
     area: float | None = None
     crowd: bool = False
     rotated: bool = False  # the outline is only a rotated box
+    layer: int = 0  # in a label map, a higher one covers a lower one
 
 
 @dataclass(slots=True)

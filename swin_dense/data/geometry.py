@@ -86,6 +86,19 @@ def joined(parts: list[Instance], size: tuple[int, int] | None) -> Instance:
     return Instance(parts[0].name, outline=rle.encode(np.any(masks, axis=0)))
 
 
+def has_inner_part(polygons: list[Polygon], size: tuple[int, int]) -> bool:
+    """Whether the largest polygon covers another, as where a tool means it for a hole."""
+    *others, outer = sorted(polygons, key=polygon_area)
+    left, top, width, height = bounds([outer])
+    for part in others:
+        x, y, across, down = bounds([part])
+        if left < x < x + across < left + width and top < y < y + down < top + height:
+            both = rle.to_rle([outer, part], *size[::-1])
+            if across * down >= 16 and both == rle.to_rle([outer], *size[::-1]):
+                return True
+    return False
+
+
 def clip_box(box: list[float], width: int, height: int) -> list[float]:
     left, top = max(box[0], 0), max(box[1], 0)
     return [left, top, min(box[0] + box[2], width) - left, min(box[1] + box[3], height) - top]

@@ -45,7 +45,7 @@ def label_map_record(sample: Sample, index: Mapping[str, int]) -> dict[str, Any]
         ]
     elif sample.labelled:
         # Small objects are painted last, so that none is hidden by the one behind it.
-        instances = sorted(sample.instances, key=lambda instance: -(instance.area or 0))
+        instances = sorted(sample.instances, key=lambda each: (each.layer, -(each.area or 0)))
         shapes = [(index.get(instance.name, IGNORE), instance.outline) for instance in instances]
         record["background"] = index.get(background_of(list(index)), IGNORE)
         record["shapes"] = shapes + [(IGNORE, region.outline) for region in sample.ignored]

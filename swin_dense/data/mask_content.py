@@ -1,7 +1,7 @@
 """What is in a label image: its values, whether it looks like one, and whether its edges blur."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,10 +9,10 @@ import numpy as np
 
 from ..errors import DataError
 from ..images.reading import Stored, decode
-from .description import MAX_IMAGE_PIXELS
+from .description import MAX_IMAGE_PIXELS, spread
 
 GREY = 0x010101
-MASK, PHOTO, UNCLEAR = "mask", "photo", "unclear"
+MASK, PHOTO, BLANK, UNCLEAR = "mask", "photo", "blank", "unclear"
 NO_VALUE = -1  # what NaN, and a negative no-data value, read as
 
 _MOST_VALUES = 1024
@@ -27,6 +27,13 @@ class MaskContent:
     colours: dict[int, int] | None  # pixels for each 0xRRGGBB; None for more than 8 bits
     palette: dict[int, int]  # the colour of each index in use
     nodata: float | None = None  # the value that the file's tag declares as no label
+
+
+@dataclass(frozen=True)
+class Look:
+    kind: str  # MASK, PHOTO, BLANK or UNCLEAR
+    size: tuple[int, ...] = ()
+    channels: int = 0  # as stored
 
 
 @dataclass(frozen=True)
@@ -54,7 +61,11 @@ def mask_values(stored: Stored, by_colour: bool, cut: float | None = None) -> np
         values = _packed(pixels if pixels.shape[2] >= 3 else pixels[..., [0, 0, 0]])
     if values.dtype.kind == "f":
         values = np.where(np.abs(values) < 2**31, values, NO_VALUE)
-    return values if stored.alpha is None else np.where(stored.alpha == 0, 0, values)
+    if stored.alpha is None:
+        return values
+    painted = values[stored.alpha > 0]
+    soft_brush = painted.size and not np.ptp(painted)  # one colour, which fades at its edges
+    return np.where(stored.alpha > (stored.alpha.max() / 2 if soft_brush else 0), values, 0)
 
 
 def read_values(path: Path) -> tuple[Stored, np.ndarray]:
@@ -101,29 +112,45 @@ def read_mask_content(
     return MaskContent(size, orientation, counts, colours, palette, stored.nodata_value)
 
 
-def look_at(path: Path) -> tuple[str, tuple[int, ...]]:
-    """MASK, PHOTO or UNCLEAR, and the size. A mask is even areas, or little but black and white."""
+def look_at_some(paths: Sequence[Path]) -> Look:
+    """A mask's look only if a few of the files, blank ones aside, all have it."""
+    found = Look(UNCLEAR)
+    for look in map(look_at, spread(paths, 6)):
+        if look.kind not in (MASK, BLANK):
+            return look
+        found = found if found.kind == MASK else look
+    return found
+
+
+def look_at(path: Path) -> Look:
     try:
         stored = decode(path, MAX_IMAGE_PIXELS)
     except DataError:
-        return UNCLEAR, ()
-    size = stored.pixels.shape[:2]
-    step = -(-size[0] // 128)  # pairs of rows, from all over the image
+        return Look(UNCLEAR)
+    height, width, channels = stored.pixels.shape
+    return Look(_kind(stored, is_jpeg(path)), (min(height, width), max(height, width)), channels)
+
+
+def _kind(stored: Stored, lossy: bool) -> str:
+    """A mask is even areas, or little but black and white."""
+    step = -(-len(stored.pixels) // 128)  # pairs of rows, from all over the image
     rows, below = (_colours(stored, slice(start, None, step)) for start in (0, 1))
     rows, below = rows[: len(below)], below.astype(rows.dtype)
     even = ((rows[:, 1:] == rows[:, :-1]) & (rows[:, 1:] == below[:, 1:])).all(axis=2)
     if not even.size:
-        return UNCLEAR, size
+        return UNCLEAR
     values = np.nan_to_num(rows[:, 1:]) @ np.array([65536.0, 256.0, 1.0])[-rows.shape[2] :]
     found, counts = np.unique(values, return_counts=True)
+    if len(found) == 1:
+        return BLANK
     rest = values != found[counts.argmax()]  # a photo may have an even background too
     few_areas = len(found) <= 16 or (len(found) <= _MOST_VALUES and even[rest].mean() > 0.5)
     levels = np.nan_to_num(rows.max(axis=2) / max(float(np.nanmax(rows, initial=0)), 1e-9))
     bright, between = (levels > 0.875).mean(), (np.abs(levels - 0.5) <= 0.375).mean()
     grey = float(np.ptp(rows, axis=2).mean()) < 4
-    if (few_areas and not _is_jpeg(path)) or (grey and between < min(0.2, 2 * bright)):
-        return MASK, size
-    return PHOTO if even.mean() < 0.5 else UNCLEAR, size
+    if (few_areas and not lossy) or (grey and between < min(0.2, 2 * bright)):
+        return MASK
+    return PHOTO if even.mean() < 0.5 else UNCLEAR
 
 
 def find_two_tones(paths: Sequence[Path]) -> TwoTone | None:
@@ -135,15 +162,15 @@ def find_two_tones(paths: Sequence[Path]) -> TwoTone | None:
         return None
     levels = np.unique(np.concatenate([np.unique(mask.max(axis=2)) for mask in masks]))
     top = float(levels[-1])
-    lossy = any(map(_is_jpeg, paths))
-    if len(levels) < (3 if lossy else 5) or 1 < top < 64 or not top > 0:
+    # JPEG, also when saved again as PNG, leaves levels just below the top.
+    noisy = any(map(is_jpeg, paths)) or (levels > 0.96 * top).sum() > 1
+    if len(levels) < (3 if noisy else 4) or 1 < top < 64 or not top > 0:
         return None
     bright = np.concatenate([mask[mask.max(axis=2) > 0.75 * top] for mask in masks])
     colour = np.median(bright, axis=0)
     if np.ptp(colour) < _JPEG_NOISE * top and 200 <= top <= 255:
         colour[:] = 255  # thin lines never reach their full level
-    # JPEG, also when saved again as PNG, leaves many levels just below the top.
-    noisy = lossy or top == 1 or ((levels > 0.96 * top).sum() > 3)
+    noisy = noisy or top == 1
     tone = TwoTone(tuple(colour.tolist()), _JPEG_NOISE if noisy else 0)
     between = sloping = 0
     for mask in masks:
@@ -160,12 +187,20 @@ def find_two_tones(paths: Sequence[Path]) -> TwoTone | None:
 
 def count_shades(paths: Sequence[Path]) -> int:
     """How many more values never fill 3x3 pixels in these masks than do."""
-    seen, solid = set(), set()
+    seen, solid = set[float](), set[float]()
     for mask in _some_pixels(paths):
         values = mask @ np.array([65536.0, 256.0, 1.0])[-mask.shape[2] :]
         seen.update(np.unique(values))
         solid.update(np.unique(values[_is_even(mask, 0)]))
     return len(seen) - 2 * len(solid) if solid else 0
+
+
+def may_be_ids(masks: Sequence[Collection[Hashable]]) -> bool:
+    """Whether each mask's values are the first few of one series, or mostly its own."""
+    values = Counter(value for mask in masks for value in mask)
+    first = [value for value, _ in values.most_common()]
+    counting = sum(set(mask) == set(first[: len(mask)]) for mask in masks)
+    return counting >= 0.8 * len(masks) or values.total() < 1.5 * len(values)
 
 
 def region_areas(mask: np.ndarray) -> np.ndarray:
@@ -178,10 +213,16 @@ def region_areas(mask: np.ndarray) -> np.ndarray:
 
 def _has_two_tones(mask: np.ndarray, tone: TwoTone) -> bool:
     """Whether the even areas are all black or of the one colour."""
-    level = max(tone.colour)
+    import cv2
+
+    level, colour = max(tone.colour), np.array(tone.colour, np.float32)
     even = mask[_is_even(mask, level / 100 if tone.noise else 0)]
-    off = np.minimum(np.abs(even).max(axis=1), np.abs(even - tone.colour).max(axis=1))
-    return bool((off > tone.noise * level).sum() <= (16 if tone.noise else 0))
+    off = np.minimum(np.abs(even).max(axis=1), np.abs(even - colour).max(axis=1))
+    third = (off > tone.noise * level).sum()
+    if np.ptp(mask, axis=2).any():  # JPEG leaves few even pixels in a small area of another hue
+        hue = np.abs(mask - mask.max(axis=2, keepdims=True) * colour / level).max(axis=2)
+        third += cv2.erode((hue > level / 3).astype(np.uint8), np.ones((5, 5), np.uint8)).sum()
+    return bool(third <= (16 if tone.noise else 0))
 
 
 def _is_even(mask: np.ndarray, tolerance: float) -> np.ndarray:
@@ -219,7 +260,7 @@ def _is_colour(stored: Stored) -> bool:
     return pixels.shape[2] >= 3 and not (pixels[..., 1:3] == pixels[..., :1]).all()
 
 
-def _is_jpeg(path: Path) -> bool:
+def is_jpeg(path: Path) -> bool:
     return path.suffix.lower() in (".jpg", ".jpeg")
 
 

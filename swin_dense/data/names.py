@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from functools import lru_cache
+from os.path import commonprefix
 
 from .description import TEST, TRAIN, VAL
 
@@ -83,6 +84,12 @@ def is_total(name: str) -> bool:
 def is_background_marker(name: str) -> bool:
     """The placeholder that LabelMe and older detectors list ahead of the real classes."""
     return name in ("_background_", "__background__")
+
+
+def shared_ends(names: list[str]) -> tuple[str, str]:
+    """What all of `names` begin with, and what they end with."""
+    start, end = map(commonprefix, (names, [name[::-1] for name in names]))
+    return start, end[::-1]
 
 
 def fold(name: str) -> str:

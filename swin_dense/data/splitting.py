@@ -1,6 +1,7 @@
 """Which image belongs to which split."""
 
 import hashlib
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ _PIECE = re.compile(
 )
 _CORNERS = re.compile(r"_(\d+)_(\d+)_(\d+)_(\d+)$")  # SAHI's x0, y0, x1, y1
 _GRID = re.compile(r"[-_](\d+)[-_](\d+)$")
+_LEAST_STRIDE = 16  # pixels
 _MOST_TRIES = 40  # photos that are tried for each class that a side lacks
 
 _ON_BOTH_SIDES = Kind(
@@ -133,9 +135,10 @@ def _photo_names(samples: list[Sample]) -> dict[Sample, str]:
         elif cell := _GRID.search(name):
             grids[name[: cell.start()]].append((sample, int(cell[1]), int(cell[2])))
     for name, cells in grids.items():
-        # Two numbers are a place in a photo if they start at the corner and fill most of a grid.
-        rows, columns = ({cell[axis] for cell in cells} for axis in (1, 2))
-        if max(min(rows), min(columns)) <= 1 and len(cells) > max(1, len(rows) * len(columns) / 2):
+        # Two numbers are a place in a photo if they fill most of a grid, or are pixel offsets.
+        rows, columns = {cell[1] for cell in cells}, {cell[2] for cell in cells}
+        fills = max(min(rows), min(columns)) <= 1 and len(cells) > len(rows) * len(columns) / 2
+        if len(cells) > 1 and (fills or math.gcd(*rows, *columns) >= _LEAST_STRIDE):
             names.update((sample, name) for sample, _, _ in cells)
     return names
 

@@ -21,7 +21,7 @@ def split_nodata(pixels: np.ndarray, value: float | None) -> tuple[np.ndarray, n
         missing |= np.abs(image) >= _FLOAT32_END
     elif value is not None:
         missing |= pixels == value
-    nodata = missing.all(axis=2) if unsigned else missing.any(axis=2)
+    nodata = np.asarray(missing.all(axis=2) if unsigned else missing.any(axis=2))
     return (fill_nodata(image, nodata), nodata) if nodata.any() else (image, None)
 
 

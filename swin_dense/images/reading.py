@@ -1,7 +1,7 @@
 """One decoder for checking, training and prediction. A file's content decides, not its suffix."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,7 +30,7 @@ MAX_CHANNELS = 64
 
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # `Image.open` has a process-wide size limit, which aerial images pass. Its plugins have none.
-_PLUGINS = {
+_PLUGINS: dict[bytes, Callable[[str], Image.Image]] = {
     b"\xff\xd8\xff": JpegImageFile,
     b"\x89PNG": PngImageFile,
     b"BM": BmpImageFile,
@@ -221,11 +221,12 @@ def _decode_tiff(path: Path, max_pixels: int) -> Stored | None:
         nodata = str(page.tags.valueof(_GDAL_NODATA, "")).strip().replace(",", ".")
         full_size = [each for each in tiff.pages if not each.aspage().is_reduced]
         masks = [each for each in full_size if each.aspage().is_mask]
+        colours = page.colormap if page.photometric == _PALETTE else None
         pages = 1 if "S" in axes else channels
         return Stored(
             pixels if channels_last else np.moveaxis(pixels, 0, -1),
             known_orientation(page.tags.valueof(EXIF_ORIENTATION)),
-            palette=(page.colormap.T >> 8).astype("u1") if page.photometric == _PALETTE else None,
+            palette=None if colours is None else (colours.T >> 8).astype("u1"),
             nodata_value=float(nodata) if nodata else None,
             masked=masks[0].asarray() == 0 if masks and masks[0].shape == (height, width) else None,
             pages=min(pages, len(series.pages)),

@@ -15,7 +15,7 @@ def to_rle(mask: Mapping[str, Any] | Sequence[Sequence[float]], height: int, wid
     """Any COCO `segmentation` as compressed RLE. Polygons that enclose nothing are skipped."""
     if isinstance(mask, Mapping):
         if isinstance(mask["counts"], list):
-            mask = coco_mask.frPyObjects(dict(mask), *mask["size"])
+            return _from_runs(mask["counts"], *mask["size"])
         return _as_text(mask)
     polygons = [list(points) for points in mask if len(points) >= 6 and len(points) % 2 == 0]
     if not polygons:

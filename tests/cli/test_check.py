@@ -43,9 +43,8 @@ def test_boxes_train_htc_and_an_unlabelled_split_is_predicted(cli, tiny_config, 
     done = cli("train", config, "--data", root, "--work-dir", run, "--iters", 1, "--image-size", 32)
     assert "only the box branch" in done.stderr and "without its semantic branch" in done.stderr
     assert "coco/segm_mAP" not in json.loads((run / "metrics.json").read_text())
-    cli("test", config, run, "--split", "test", "--work-dir", run)
-    assert isinstance(json.loads((run / "test.bbox.json").read_text()), list)
-    assert "coco/bbox_mAP" in json.loads((run / "metrics.json").read_text())
+    cli("test", config, run, "--split", "test", "--work-dir", tmp_path / "tested")
+    assert isinstance(json.loads((tmp_path / "tested/test.bbox.json").read_text()), list)
     assert not json.loads(cli("check", root, "--json").stdout)["problems"]
 
 

@@ -18,6 +18,11 @@ _CLIPPED = Kind(WARNING, "Objects that reach past the image's edge, which are cl
 _REBUILT = Kind(
     WARNING, "Objects whose `bbox` or `area` disagrees with the polygon or mask, and was rebuilt"
 )
+_INNER_PART = Kind(
+    NOTE,
+    "Objects with one polygon inside another, which is filled, as COCO defines it",
+    "If it is a hole, export the masks as RLE.",
+)
 _REPEATED = Kind(WARNING, "Objects that are labelled twice", "Remove the copies: both are kept.")
 _BOX_AS_MASK = Kind(
     WARNING,
@@ -110,6 +115,8 @@ def _measure_outline(
                 problems.add(_DEGENERATE, sample, instance.name)
         if kept:
             instance.outline = kept
+            if len(kept) > 1 and geometry.has_inner_part(kept, sample.size):
+                problems.add(_INNER_PART, sample, instance.name)
             return geometry.bounds(kept), area
     instance.outline = None
     return None
@@ -155,7 +162,7 @@ def _drop_on_nodata(sample: Sample, problems: Problems) -> None:
         return
     nodata, kept = rle.decode(sample.facts.nodata), []
     for instance in sample.instances:
-        x, y, width, height = instance.box or ()
+        x, y, width, height = geometry.box_of(instance)
         if nodata[int(y) : math.ceil(y + height), int(x) : math.ceil(x + width)].all():
             problems.add(_ON_NODATA, sample, instance.name)
         else:

@@ -1,12 +1,15 @@
 """Each mask fits its image, and each of its values is a class or is ignored."""
 
+from pathlib import Path
+
 from ...errors import DataError
 from ...images import rle
 from ...images.orientation import UPRIGHT, swaps_axes
 from ...images.reading import naming_faults, open_header
 from ..description import (
-    MAX_DECODED_IMAGES,
+    MAX_CLASSES,
     MAX_IMAGE_PIXELS,
+    SEGMENTATION,
     TRAIN,
     VAL,
     ClassEntry,
@@ -16,7 +19,15 @@ from ..description import (
 )
 from ..folder import Folder
 from ..label_maps import IGNORE
-from ..mask_content import MaskContent, TwoTone, count_shades, find_two_tones, read_mask_content
+from ..mask_content import (
+    MaskContent,
+    TwoTone,
+    count_shades,
+    find_two_tones,
+    is_jpeg,
+    may_be_ids,
+    read_mask_content,
+)
 from ..names import fold, is_total
 from ..parallel import in_threads
 from ..problems import ERROR, NOTE, WARNING, Kind, Problems, listing
@@ -46,6 +57,12 @@ _NO_CLASS = Kind(
     "In a plain class list the first line is the value 0: begin it with `background`, or with "
     "`__ignore__`, if it lacks one. A line can also give its value or colour: `7 road`, "
     "`road,128,64,128`.",
+)
+_TWO_FOREGROUNDS = Kind(
+    ERROR,
+    "Masks of 0 and 255 among masks of 0 and 1",
+    "Say what they mean in classes.txt, with the lines `0 background`, `1 object` and either "
+    "`255 object` or `255 __ignore__`.",
 )
 _BAD_STUFF_MAP = Kind(
     ERROR,
@@ -81,16 +98,13 @@ def read_masks(dataset: Dataset, every_sample: list[Sample], folder: Folder) -> 
         whole.update({s: each for s, each in others.items() if isinstance(each, MaskContent)})
 
     readings = dict(zip(whole, readings_of([*whole.values()], entries), strict=True))
-    numbered = not entries and _may_number_objects([*readings.values()])
-    if numbered:
-        problems.say(
-            NOTE,
-            "Each mask counts up from 1, so the values may be the ids of objects and not classes",
-            f"If so, train a detector on them: {folder.command(task='detection')}",
-        )
+    numbered = _note_object_ids(readings, entries, folder)
     smoothed = set() if numbered else _smoothed(readings, len(entries))
+    if not (entries or folder.legacy):
+        _require_one_foreground_value(readings, problems)
     keys = {key for s, each in readings.items() if s not in smoothed for key in each.keys.values()}
-    if entries and is_total(entries[-1].name or "") and not _is_used(entries[-1], keys):
+    ends_in_total = entries and is_total(entries[-1].name or "") and not folder.legacy
+    if ends_in_total and not _is_used(entries[-1], keys):
         entries = entries[:-1]
     void = _declared_void([*whole.values()], keys, entries, problems)
     dataset.classes, names = name_values(keys - void, entries, problems)
@@ -137,22 +151,49 @@ def _two_tones(
     return find_two_tones(spread(shaded, _SAMPLED_MASKS)) if shaded and few else None
 
 
-def _may_number_objects(readings: list[Reading]) -> bool:
-    """Whether each mask holds 0, 1... N, with an N that varies."""
-    found = [set(reading.keys.values()) - {0, IGNORE} for reading in readings]
-    counting = [len(keys) for keys in found if keys and keys == set(range(1, len(keys) + 1))]
-    return len(set(counting)) > 1 and len(counting) >= 0.9 * sum(map(bool, found))
+def _note_object_ids(
+    readings: dict[Sample, Reading], entries: list[ClassEntry], folder: Folder
+) -> bool:
+    """Whether the values, more than any list names, may number objects. The count then varies."""
+    found = [set(reading.keys.values()) - {0, "#000000"} for reading in readings.values()]
+    found = [keys if IGNORE - 1 in keys else keys - {IGNORE} for keys in found]
+    shown = [keys for keys in found if keys]
+    count = len(set().union(*shown))
+    varies = any(keys != shown[0] for keys in shown) and any(len(keys) > 1 for keys in shown)
+    if count <= len(entries) or not (varies and may_be_ids(shown)):
+        return False
+    if _are_shaded([sample.source for sample in readings]):
+        return False
+    summary = "The values in the masks may be the ids of objects, and not classes"
+    remedy = f"If so, train a detector on them: {folder.command(task='detection')}"
+    if count >= MAX_CLASSES[SEGMENTATION]:
+        raise DataError(f"{summary}: {folder.root} has {count:,} of them.\n{remedy}")
+    folder.problems.say(NOTE, summary, remedy)
+    return True
+
+
+def _require_one_foreground_value(readings: dict[Sample, Reading], problems: Problems) -> None:
+    """Two tools have saved the masks, and 255 would pass for void."""
+    kinds = {sample: frozenset(each.keys.values()) - {0} for sample, each in readings.items()}
+    if set(filter(None, kinds.values())) == {frozenset([1]), frozenset([IGNORE])}:
+        for sample in (sample for sample, keys in kinds.items() if IGNORE in keys):
+            problems.add(_TWO_FOREGROUNDS, sample, file=True)
+
+
+def _are_shaded(masks: list[Path]) -> bool:
+    some = spread(masks, _SAMPLED_MASKS)
+    return any(map(is_jpeg, some)) or count_shades(some) > _MOST_SHADES
 
 
 def _smoothed(readings: dict[Sample, Reading], listed: int) -> set[Sample]:
     busy = [sample for sample, reading in readings.items() if len(reading.keys) > 5]
-    if not listed and count_shades([s.source for s in spread(busy, _SAMPLED_MASKS)]) > _MOST_SHADES:
+    if not listed and _are_shaded([sample.source for sample in busy]):
         return set(busy)
     return {
         sample
         for sample, reading in readings.items()
         if len(reading.keys) > max(_MOST_UNNAMED_VALUES, listed + 1)
-        or (sample.source.suffix.lower() in (".jpg", ".jpeg") and len(reading.keys) > listed + 2)
+        or (is_jpeg(sample.source) and len(reading.keys) > listed + 2)
     }
 
 
@@ -202,18 +243,13 @@ def attach_stuff_maps(dataset: Dataset, folder: Folder, classes: int) -> None:
         if sample.stuff_map is None and sample.split == TRAIN:
             folder.problems.add(_INCOMPLETE, sample)
     mapped = [sample for sample in dataset.samples if sample.stuff_map]
-    decoded = set(spread(mapped, MAX_DECODED_IMAGES))
-    faults = in_threads(
-        lambda sample: _stuff_fault(sample, classes, sample in decoded),
-        mapped,
-        "Reading stuff maps",
-    )
+    faults = in_threads(lambda each: _stuff_fault(each, classes), mapped, "Reading stuff maps")
     for sample, fault in zip(mapped, faults, strict=True):
         if fault:
             folder.problems.add(_BAD_STUFF_MAP, sample, fault)
 
 
-def _stuff_fault(sample: Sample, classes: int, thorough: bool) -> str | None:
+def _stuff_fault(sample: Sample, classes: int) -> str | None:
     path = sample.stuff_map
     assert path is not None
     try:
@@ -224,7 +260,7 @@ def _stuff_fault(sample: Sample, classes: int, thorough: bool) -> str | None:
                 return (
                     f"{path} is {image.width}x{image.height}, not {'x'.join(map(str, sample.size))}"
                 )
-            counts = image.histogram() if thorough else []
+            counts = image.histogram()
     except DataError as error:
         return str(error)
     unknown = [value for value in range(classes, len(counts) - 1) if counts[value]]

@@ -27,7 +27,7 @@ from ..description import (
 from ..folder import Folder
 from ..names import fold
 from ..problems import NOTE, WARNING, Problems
-from .accounting import account_for_files, describe_unread
+from .accounting import account_for_files, describe_images, describe_unread
 from .box_tables import read_box_tables
 from .choices import Choice, path_for, undecided
 from .cityscapes import read_cityscapes
@@ -77,7 +77,7 @@ class _Reading:
 
 def read_dataset(folder: Folder, task: str | None, *, labels_needed: bool) -> Dataset:
     """The labels in `folder` that suit `task`, as their files state them."""
-    is_stated = task == CLASSIFICATION and folder.settled
+    is_stated = task == CLASSIFICATION and (folder.settled or folder.legacy)
     dataset = read_class_folders(folder, stated=True) if is_stated else None
     if dataset:
         return dataset
@@ -131,8 +131,8 @@ def _read_objects_or_masks(folder: Folder, task: str | None) -> Dataset | None:
             folder.problems.say(NOTE, summary)
     else:
         return None
-    for error, _ in failures:
-        folder.problems.say(WARNING, "Other labels are there, and cannot be read", str(error))
+    for failure, _ in failures:
+        folder.problems.say(WARNING, "Other labels are there, and cannot be read", str(failure))
     return dataset
 
 
@@ -212,7 +212,8 @@ def _without_labels(folder: Folder, task: str | None, labels_needed: bool) -> Da
         f"{len(folder.images):,} images but no labels" if folder.images else "no images or labels"
     )
     lines = [f"{folder.chosen or folder.root} holds {found} in a format that can be read."]
-    lines += [f"  {line}" for line in describe_unread(unread, folder)]
+    seen = describe_unread(unread, folder) or describe_images(folder.images, folder)
+    lines += [f"  {line}" for line in seen]
     if folder.labels_path and folder.label_images:
         lines.append(
             f"No name in {folder.labels_path} matches an image's, by any prefix or suffix."
@@ -220,6 +221,7 @@ def _without_labels(folder: Folder, task: str | None, labels_needed: bool) -> Da
     lines.append(f"The formats are {_FORMATS}.")
     if not unread and not folder.settled:
         lines.append(
-            f"If the labels lie elsewhere, give {option('images')} and {option('labels')}."
+            "A mask must share a part of its name with its image. To say which files are which, "
+            f"give {option('images')} and {option('labels')}."
         )
     raise DataError("\n".join(lines))

@@ -7,8 +7,8 @@ from pathlib import Path
 from ...errors import DataError
 from ..description import TEST, VAL, Dataset, Sample
 from ..folder import Folder
-from ..mask_content import MASK, look_at
-from ..names import fold, holds_labels, shows_pictures, split_named
+from ..mask_content import MASK, look_at_some
+from ..names import fold, holds_labels, shows_pictures, split_named, words
 from ..problems import NOTE, WARNING, Kind
 from .choices import is_many, path_for
 from .unread import Unread, find_unread, image_stem
@@ -51,7 +51,8 @@ def account_for_files(dataset: Dataset, folder: Folder) -> None:
         if is_many(sum(image_stem(file, folder) in stems for file in each.files), len(labelled))
         or (has_bare_val and any(_is_of_val(file, folder) for file in each.files))
     ]
-    too_many = is_many(len(strays), len(strays) + len(dataset.samples))
+    unsaid = sum(not any(map(_says_unlabelled, folder.folders(image))) for image in strays)
+    too_many = is_many(unsaid, unsaid + len(dataset.samples))
     if (too_many or missed) and not (folder.settled or folder.legacy):
         raise _unexplained(dataset, labelled, strays, unread, folder)
     for image in strays:
@@ -79,7 +80,7 @@ def describe_images(images: Iterable[Path], folder: Folder, what: str = "images"
     lines = []
     for place in sorted(by_folder, key=lambda each: -len(by_folder[each]))[:_MOST_LINES]:
         files = by_folder[place]
-        looks = " that look like masks" if look_at(files[0])[0] == MASK else ""
+        looks = " that look like masks" if look_at_some(files).kind == MASK else ""
         lines.append(f"{folder.name(place)}: {len(files):,} {what}{looks}, such as {files[0].name}")
     return lines + ["..."] * (len(by_folder) > _MOST_LINES)
 
@@ -89,6 +90,10 @@ def _among_labels(image: Path, stems: set[str], folder: Folder) -> bool:
     return any(map(shows_pictures, names)) or (
         any(map(holds_labels, names)) and fold(image.stem) in stems
     )
+
+
+def _says_unlabelled(folder: str) -> bool:
+    return not {"unlabeled", "unlabelled", "unannotated"}.isdisjoint(words(folder))
 
 
 def _is_of_val(file: Path, folder: Folder) -> bool:

@@ -8,26 +8,31 @@ from itertools import islice
 from pathlib import Path, PurePath
 
 from ...images import IMAGE_SUFFIXES
+from .. import geometry
 from ..description import Dataset, Instance, Sample
 from ..folder import Folder
-from ..names import UNNAMED, class_name, fold, is_total, split_named
-from ..problems import NOTE, Kind
-from ..text import number, read_start, read_text, stated_size
+from ..names import UNNAMED, class_name, fold, is_total
+from ..problems import NOTE, WARNING, Kind
+from ..text import flag, number, read_start, read_text, stated_size
 from .class_lists import declare_classes, find_class_list
 from .faults import BAD_LABEL, UNAPPLIED, cause_of
 from .manifests import Manifest, read_manifests
 
 Columns = dict[str, int]
 
+_QUADRILATERAL = tuple(f"{axis}{corner}" for corner in "1234" for axis in "xy")
 _HEADINGS = {
     "file": "filename file imagepath filepath imagename imagefile image imgpath imgname img path "
-    "imageid imgid frame",
+    "imageid imgid frame patientid",
     "class": "classname labelname categoryname class label category name classid labelid "
-    "categoryid type",
-    "left": "xmin x1 left minx xtl",
-    "top": "ymin y1 top miny ytl",
-    "right": "xmax x2 right maxx xbr",
-    "bottom": "ymax y2 bottom maxy ybr",
+    "categoryid cls classes labels species objectclass object tag type",
+    "left": "xmin left minx xtl x0 x1",
+    "top": "ymin top miny ytl y0 y1",
+    "right": "xmax right maxx xbr x2 x1",
+    "bottom": "ymax bottom maxy ybr y2 y1",
+    **{name: name for name in _QUADRILATERAL},
+    "box": "bbox",
+    "crowd": "iscrowd isgroupof",
     "x": "bboxx x",
     "y": "bboxy y",
     "centre x": "xcenter centerx xcentre centrex cx xc",
@@ -40,16 +45,30 @@ _HEADINGS = {
     "rotation": "rotation angle theta",
 }
 _BOXES = (
+    _QUADRILATERAL,
     ("left", "top", "right", "bottom"),
     ("centre x", "centre y", "w", "h"),
     ("left", "top", "w", "h"),
     ("x", "y", "w", "h"),
+    ("box",),
 )
-_WITHOUT_HEADINGS = dict(file=0, left=1, top=2, right=3, bottom=4, **{"class": 5})  # RetinaNet's
-_CORNER = Kind(
-    NOTE,
-    "Tables whose x and y are taken to be a box's top left corner",
-    "If they are its centre, name the columns x_center and y_center.",
+_EMPTY = frozenset({"", "nan", "na", "n/a", "null", "none", "[]"})
+_ASSUMED = {
+    "x": Kind(
+        NOTE,
+        "Tables whose x and y are taken to be a box's top left corner",
+        "If they are its centre, name the columns x_center and y_center.",
+    ),
+    "box": Kind(
+        NOTE,
+        "Tables whose `bbox` is taken to be COCO's x, y, width and height",
+        "If it is two corners, write the columns xmin, ymin, xmax and ymax.",
+    ),
+}
+_NO_CLASS = Kind(
+    WARNING,
+    f"Tables without a column of classes, whose boxes are all called `{UNNAMED}`",
+    "If a column holds the classes, name it `class`.",
 )
 
 
@@ -62,8 +81,10 @@ def read_box_tables(folder: Folder) -> Dataset | None:
     def read(manifest: Manifest) -> None:
         separator, start, columns = layouts[manifest.file]
         keys = next(keys for keys in _BOXES if set(keys) <= columns.keys())
-        if keys[0] == "x":
-            folder.problems.add(_CORNER, manifest.file)
+        if keys[0] in _ASSUMED:
+            folder.problems.add(_ASSUMED[keys[0]], manifest.file)
+        if "class" not in columns:
+            folder.problems.add(_NO_CLASS, manifest.file)
         samples: dict[tuple[str, str], Sample] = {}
         rows = list(_rows(read_text(manifest.file), separator))
         for line, cells in enumerate(rows[start:], start + 1):
@@ -72,23 +93,25 @@ def read_box_tables(folder: Folder) -> Dataset | None:
             is_image = (
                 PurePath(name).suffix.lower() in IMAGE_SUFFIXES or fold(name) in folder.image_stems
             )
-            is_remark = not any(row[key] for key in keys) or any(map(is_total, cells))
+            has_box = any(fold(row[key]) not in _EMPTY for key in keys)
+            is_remark = not has_box or any(map(is_total, cells))
             if (is_remark and not is_image) or (start and cells == rows[start - 1]):
                 continue
             try:
                 if (name, split) not in samples:
                     size = stated_size(row.get("image width"), row.get("image height"))
                     known = folder.images_by_name.get(fold(name))
-                    samples[name, split] = manifest.sample(known.name if known else name, size)
+                    reference = known.name if known else name
+                    samples[name, split] = manifest.sample(reference, size, split)
                 sample = samples[name, split]
-                sample.split = split_named(split) or sample.split
-                if any(row[key] for key in keys):
-                    sample.add(_instance(row, keys, names))
+                if has_box:
+                    sample.add(instance := _instance(row, keys, names))
+                    instance.crowd = row.get("crowd") != "-1" and flag(row.get("crowd"))
                 if number(row.get("rotation") or 0):
                     folder.problems.add(UNAPPLIED, sample, "a rotation in the table")
             except ValueError as error:
                 folder.problems.add(BAD_LABEL, manifest.file, f"row {line}: {cause_of(error)}")
-        boxes = [each.box or [] for sample in samples.values() for each in sample.instances]
+        boxes = [geometry.box_of(each) for sample in samples.values() for each in sample.instances]
         fractions = bool(boxes) and all(max(box) <= 1 and min(box[2:]) < 1 for box in boxes)
         for sample in samples.values():
             sample.relative = fractions
@@ -111,17 +134,19 @@ def _layout(file: Path) -> tuple[str, int, Columns] | None:
         for position, cells in enumerate(islice(_rows(text, separator), 20)):
             if columns := _columns(cells):
                 return separator, position + 1, columns
-            if not position and _is_bare_row(cells):
-                return separator, 0, _WITHOUT_HEADINGS
+            if not position and (columns := _bare_columns(cells)):
+                return separator, 0, columns
     return None
 
 
 def _columns(cells: list[str]) -> Columns:
-    headings = [re.sub(r"\(.*\)|[\W_]", "", fold(cell)) for cell in cells]
+    headings = [re.sub(r"^roi\W|\(.*\)|[\W_]", "", fold(cell)) for cell in cells]
     found = {}
     for key, spellings in _HEADINGS.items():
         if heading := next((word for word in spellings.split() if word in headings), None):
             found[key] = headings.index(heading)
+    if found.get("left") == found.get("right"):  # x1 with a width
+        found.pop("right", None)
     if "file" not in found and "name" in headings:
         found["file"] = headings.index("name")
         found = {key: at for key, at in found.items() if key == "file" or at != found["file"]}
@@ -131,22 +156,30 @@ def _columns(cells: list[str]) -> Columns:
     return found if keys and "file" in found else {}
 
 
-def _is_bare_row(cells: list[str]) -> bool:
-    """An image, four numbers and a name. With a number for the class, the order is unknown."""
-    numeric = [bool(re.fullmatch(r"-?[\d.]+", cell)) for cell in cells]
-    is_box = numeric == [False, True, True, True, True, False] or cells[1:] == [""] * 5
-    return is_box and PurePath(cells[0]).suffix.lower() in IMAGE_SUFFIXES
+def _bare_columns(cells: list[str]) -> Columns:
+    """RetinaNet's: an image, two corners and a name. With a number for the class, none."""
+    kinds = "".join("n" if re.fullmatch(r"-?[\d.]+", cell) else "t" * bool(cell) for cell in cells)
+    if len(cells) != 6 or PurePath(cells[0]).suffix.lower() not in IMAGE_SUFFIXES:
+        return {}
+    box = _BOXES[1]
+    order = {"tnnnnt": (*box, "class"), "t": (*box, "class"), "ttnnnn": ("class", *box)}.get(kinds)
+    return {key: at for at, key in enumerate(("file", *order))} if order else {}
 
 
 def _instance(row: dict[str, str], keys: tuple[str, ...], names: dict[str, str | None]) -> Instance:
-    x, y, across, down = (number(row[key]) for key in keys)
-    if keys[2] == "right":
+    if not (name := class_name(row.get("class", UNNAMED))):
+        raise ValueError("the box has no class")
+    name = name if name in names.values() else names.get(name) or name
+    if keys == _QUADRILATERAL:
+        return Instance(name, outline=[[number(row[key]) for key in keys]], rotated=True)
+    cells = re.split(r"[,\s]+", row["box"].strip("[() ]")) if "box" in keys else map(row.get, keys)
+    if len(box := [number(cell) for cell in cells]) != 4:
+        raise ValueError("`bbox` is not one box of four numbers")
+    x, y, across, down = box
+    if "right" in keys:
         across, down = across - x, down - y
         if min(across, down) < 0:
             raise ValueError("the second corner lies before the first. Are they width and height?")
-    elif keys[0] == "centre x":
+    elif "centre x" in keys:
         x, y = x - across / 2, y - down / 2
-    if not (name := class_name(row.get("class", UNNAMED))):
-        raise ValueError("the box has no class")
-    known = name in names.values()
-    return Instance(name if known else names.get(name) or name, [x, y, across, down])
+    return Instance(name, [x, y, across, down])

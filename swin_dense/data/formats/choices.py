@@ -11,6 +11,7 @@ from pathlib import Path
 from ...errors import DataError
 from ...messages import option
 from ..folder import Folder
+from ..names import shared_ends
 
 _MOST_CHOICES = 5
 
@@ -68,8 +69,7 @@ def _covering(names: set[str]) -> str:
     """A pattern from the whole words that begin and end all of `names`."""
     if len(names) == 1:
         return next(iter(names))
-    start = os.path.commonprefix(list(names))  # noqa: RUF071 (names, not paths)
-    end = os.path.commonprefix([name[::-1] for name in names])[::-1]  # noqa: RUF071
+    start, end = shared_ends(list(names))
     return (
         re.sub(r"(?<![-_. ])\d*$", "", re.sub(r"(?<=[-_. ])[^-_. ]*$", "", start))
         + "*"

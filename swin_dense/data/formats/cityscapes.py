@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ..description import DETECTION, SEGMENTATION, ClassEntry, Dataset, Instance, Mask
 from ..folder import Folder
+from ..text import read_start
 from .instance_masks import read_regions
 from .pairing import require_one_label_each, sample_for
 
@@ -27,11 +28,9 @@ def read_cityscapes(folder: Folder, task: str | None) -> Dataset | None:
     choices = ((quality, kind) for quality in ("gtFine", "gtCoarse") for kind in wanted)
     if not (choice := next(filter(kinds.__contains__, choices), None)):
         return None
-    images = {
-        image.stem.removesuffix("_leftImg8bit"): image
-        for image in folder.images
-        if image.stem.endswith("_leftImg8bit")
-    }
+    if task != SEGMENTATION and any(map(_is_coco_copy, folder.files(".json"))):
+        return None
+    images = {image.stem.removesuffix("_leftImg8bit"): image for image in folder.images}
     samples = [sample_for(images.get(frame), file, folder) for file, frame in kinds[choice].items()]
     require_one_label_each(samples, folder)
     every_file = [*folder.images, *folder.all_files(".json")]
@@ -51,3 +50,8 @@ def read_cityscapes(folder: Folder, task: str | None) -> Dataset | None:
     for sample in samples:
         sample.mask = Mask(sample.source)
     return Dataset(folder.root, "Cityscapes", SEGMENTATION, samples, class_list=entries)
+
+
+def _is_coco_copy(file: Path) -> bool:
+    """As mmdet's converter writes beside the masks. Labelled objects come before masks."""
+    return not file.stem.endswith("_polygons") and '"file_name"' in read_start(file)

@@ -1,22 +1,23 @@
 """Classification: a folder for each class, with or without folders for the splits above them."""
 
 from collections import defaultdict
+from itertools import permutations
 from pathlib import Path
 
 from ...errors import DataError
-from ...messages import option
-from ..description import CLASSIFICATION, TRAIN, Dataset, Sample
+from ..description import CLASSIFICATION, TRAIN, Dataset, Sample, spread
 from ..folder import Folder
-from ..mask_content import MASK, PHOTO, look_at
+from ..mask_content import MASK, PHOTO, look_at, look_at_some
 from ..names import class_name, holds_images, is_only_a_split, split_named, without_split
 from ..problems import WARNING, Kind
 from .accounting import describe_images, describe_unread
-from .choices import is_many
+from .choices import is_many, path_for
 from .split_lists import apply_split_lists, find_split_lists
 from .unread import find_unread
 
 # Names of roles that hardly any class has. `mask`, `label` and `photo` can be classes.
 _ROLES = {"images", "imgs", "jpegimages", "masks", "labels", "annotations", "gt", "groundtruth"}
+_MOST_COMPARED = 8  # layouts that are not understood have few folders
 _NO_CLASS = Kind(
     WARNING,
     "Images outside any class's folder, which are left out",
@@ -67,29 +68,45 @@ def _require_only_classes(samples: list[Sample], strays: list[Path], folder: Fol
     places = {name for sample in samples for name in folder.folders(sample.image)}
     roles = {name for name in places if "".join(without_split(name)) in _ROLES}
     roles = {name for name in roles if name in by_class or not holds_images(name)}
-    doubtful = [s.image for s in samples if roles and roles & set(folder.folders(s.image))]
-    if len(by_class) <= 4:
-        looks = {name: look_at(files[len(files) // 2])[0] for name, files in by_class.items()}
-        photos = {len(by_class[name]) for name in by_class if looks[name] == PHOTO}
-        for name, files in by_class.items():
-            doubtful += files if looks[name] == MASK and len(files) in photos else []
+    if len(by_class) > 2 and not any(map(holds_images, by_class)):  # `masks`, `hats` and `gloves`
+        roles = {name for name in roles if look_at_some(by_class.get(name, [])).kind != PHOTO}
+    paired = _images_and_masks(list(by_class.values())) if len(by_class) <= _MOST_COMPARED else None
     unread = find_unread(folder, folder.explained)
     lines = describe_unread(
         [each for each in unread if not each.per_image or len(each.files) > len(samples) / 5],
         folder,
     )
-    if doubtful:
+    if roles or paired:
         lines += describe_images((sample.image for sample in samples), folder)
     if is_many(len(strays), len(strays) + len(samples)):
         lines += describe_images(strays, folder, "images outside any class's folder")
-    if lines:
-        top = folder.labels_path or folder.images_path or folder.root
-        raise DataError(
-            f"{folder.root} could be a folder per class, but it holds more than that:\n"
-            + "".join(f"  {line}\n" for line in lines)
-            + "Masks must share a part of their name with their image. To pair two folders, give "
-            f"{option('images')} and {option('labels')}.\n"
-            * bool(doubtful)
-            + "If the folders are the classes, say so (training and testing take the same options):\n"
-            f"  {folder.command(labels=top, task=CLASSIFICATION)}"
-        )
+    if not lines:
+        return
+    lines = [
+        f"{folder.root} could be a folder per class, but it holds more than that:",
+        *(f"  {line}" for line in lines),
+    ]
+    if paired:
+        images, masks = path_for(*paired), path_for(*paired[::-1])
+        lines += ["If these are images and their masks, which share a part of their names:"]
+        lines += [f"  {folder.command(images=images, labels=masks)}"]
+    top = folder.labels_path or folder.images_path or folder.root
+    lines += ["If the folders are the classes (training and testing take the same options):"]
+    raise DataError("\n".join([*lines, f"  {folder.command(labels=top, task=CLASSIFICATION)}"]))
+
+
+def _images_and_masks(classes: list[list[Path]]) -> tuple[list[Path], list[Path]] | None:
+    """Two folders, of which the second looks like masks or like another view of the first."""
+    seen = [(files, look_at_some(files)) for files in classes]
+    for (images, first), (masks, second) in permutations(seen, 2):
+        fewer_channels = first.channels > second.channels > 0
+        if second.kind == MASK and (first.kind == PHOTO or fewer_channels):
+            return images, masks
+        by_stem = {image.stem: image for image in images}
+        twins = [(by_stem[mask.stem], mask) for mask in masks if mask.stem in by_stem]
+        if len(twins) > max(len(images), len(masks)) / 2:
+            looks = [(look_at(image), look_at(mask)) for image, mask in spread(twins, 4)]
+            sizes_vary = len({one.size for one, _ in looks}) > 2
+            if all(a.size == b.size and (sizes_vary or a.channels > b.channels) for a, b in looks):
+                return images, masks
+    return None

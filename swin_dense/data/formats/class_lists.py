@@ -73,7 +73,8 @@ def declare_classes(dataset: Dataset, folder: Folder) -> Dataset:
         if name and not is_background_marker(name) and not (is_cvat and name == "background")
     ]
     used = {instance.name for sample in dataset.samples for instance in sample.instances}
-    dataset.classes = list(dict.fromkeys([*without_total(listed, used), *sorted(used)]))
+    listed = listed if folder.legacy else without_total(listed, used)
+    dataset.classes = list(dict.fromkeys([*listed, *sorted(used)]))
     return dataset
 
 

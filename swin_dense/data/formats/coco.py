@@ -12,7 +12,15 @@ from ..folder import OTHER_COCO_TASKS, Folder
 from ..names import class_name, is_background_marker
 from ..problems import NOTE, WARNING, Kind, Problems
 from ..text import flag, number, numbers, stated_size
-from .faults import BAD_LABEL, KEYPOINTS, MALFORMED, cause_of, report_broken_json
+from .faults import (
+    BAD_LABEL,
+    KEYPOINTS,
+    MALFORMED,
+    ROTATIONS,
+    UNAPPLIED,
+    cause_of,
+    report_broken_json,
+)
 from .manifests import Manifest, read_manifests
 
 Content = dict[str, Any]
@@ -51,8 +59,8 @@ def _read_file(content: Content, manifest: Manifest) -> dict[str, int]:
     """Returns the categories' ids."""
     file, problems = manifest.file, manifest.folder.problems
     annotations = content.get("annotations") or []
-    for key, kind in (("segments_info", "panoptic"), ("caption", "captions")):
-        if annotations and key in annotations[0] and "category_id" not in annotations[0]:
+    for field, kind in (("segments_info", "panoptic"), ("caption", "captions")):
+        if annotations and field in annotations[0] and "category_id" not in annotations[0]:
             raise DataError(
                 f"{file} is a COCO {kind} file, and those are not read. Use the dataset's "
                 "instances_*.json; panopticapi converts panoptic labels to that form or to masks."
@@ -79,8 +87,9 @@ def _read_file(content: Content, manifest: Manifest) -> dict[str, int]:
     ids = [annotation["id"] for annotation in annotations if "id" in annotation]
     if repeats := len(ids) - len(set(ids)):
         problems.add(_REPEATED_IDS, file, f"{repeats:,} repeats")
-    if any(annotation.get("keypoints") for annotation in annotations):
-        problems.add(KEYPOINTS, file)
+    for field in sorted({"keypoints", *ROTATIONS} & set().union(*annotations)):
+        if any(annotation.get(field) for annotation in annotations):
+            problems.add(KEYPOINTS if field == "keypoints" else UNAPPLIED, file, f"`{field}`")
     return {name: key for key, name in reversed(classes.items()) if isinstance(key, int)}
 
 

@@ -11,10 +11,10 @@ from ...images import rle
 from .. import geometry
 from ..description import Dataset, Instance, Sample
 from ..folder import Folder
-from ..names import class_name, fold, split_named
+from ..names import class_name, fold
 from ..text import number, read_start, read_xml, stated_size
 from .class_lists import declare_classes
-from .faults import NO_AREA, reporting
+from .faults import IMAGE_TAGS, NO_AREA, reporting
 from .manifests import Manifest, read_manifests
 
 
@@ -47,26 +47,28 @@ def _read_file(manifest: Manifest) -> None:
         name, subset = image.attrib["name"], image.get("subset")
         size = stated_size(image.get("width"), image.get("height"))
         # A project's export has a folder of images for each subset.
-        sample = manifest.sample(f"{subset}/{name}" if subset else name, size)
-        sample.split = split_named(subset or "") or sample.split
+        sample = manifest.sample(f"{subset}/{name}" if subset else name, size, subset)
         with reporting(manifest.folder.problems, sample, f"{name}: "):
             _add_shapes(sample, image, manifest.folder)
 
 
 def _add_shapes(sample: Sample, image: Element, folder: Folder) -> None:
-    groups: dict[tuple[str, object], list[Instance]] = {}
+    groups: dict[tuple[str, object], list[Element]] = {}
     for position, shape in enumerate(image):
         name = class_name(shape.get("label"))
         if shape.tag not in ("box", "polygon", "ellipse", "mask"):
-            folder.problems.add(NO_AREA, sample, f"<{shape.tag}> {name}", file=True)
+            kind = IMAGE_TAGS if shape.tag == "tag" else NO_AREA
+            folder.problems.add(kind, sample, f"<{shape.tag}> {name}", file=True)
         elif not name:
             raise ValueError(f"a <{shape.tag}> has no label")
         else:
             group = shape.get("group_id", "0").strip()
             key = position if group in ("", "0") else group
-            groups.setdefault((name, key), []).append(_instance(name, shape, sample))
-    for parts in groups.values():
-        sample.add(geometry.joined(parts, sample.stated_size))
+            groups.setdefault((name, key), []).append(shape)
+    for (name, _), shapes in groups.items():
+        parts = [_instance(name, shape, sample) for shape in shapes]
+        sample.add(instance := geometry.joined(parts, sample.stated_size))
+        instance.layer = max(int(number(shape.get("z_order") or 0)) for shape in shapes)
 
 
 def _instance(name: str, shape: Element, sample: Sample) -> Instance:

@@ -21,6 +21,12 @@ UNAPPLIED = Kind(
     "Objects with a field that may change their shape, and that is not applied",
     "Look at them with `swin-dense check DIR --show-dir OUT`. Polygons in COCO JSON are exact.",
 )
+IMAGE_TAGS = Kind(
+    WARNING,
+    "Tags of whole images, which are not read",
+    "To train a classifier, sort the images into a folder per class.",
+)
+ROTATIONS = frozenset({"rotation", "rotate", "angle", "theta"})  # in units that vary by tool
 MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError)
 
 

@@ -1,6 +1,5 @@
 """Masks that number their objects: each value or colour but 0 is one object."""
 
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from ...images import rle
 from ...images.orientation import turn_pixels
 from ..description import DETECTION, IGNORED_LABEL, Dataset, Instance, Sample, spread
 from ..folder import Folder
-from ..mask_content import NO_VALUE, find_two_tones, read_values, region_areas
+from ..mask_content import NO_VALUE, find_two_tones, may_be_ids, read_values, region_areas
 from ..names import BACKGROUND, UNNAMED, loose
 from ..parallel import in_threads
 from ..problems import NOTE, listing
@@ -86,7 +85,7 @@ def _require_objects(
     regions = [mask for sample in some for mask in spread(list(showing[sample].values()), 20)]
     pieces = [region_areas(rle.Patch.from_rle(mask).pixels) for mask in regions]
     scattered = sum(len(areas) > 1 and areas[1] > areas[0] / 10 for areas in pieces) / len(pieces)
-    values = Counter(value for regions in showing.values() for value in regions)
+    values = {value for regions in showing.values() for value in regions}
     blurred = len(values) > 2 and find_two_tones([sample.source for sample in some])
     if blurred or scattered > (0.5 if len(values) > 1 else 0.1):
         raise DataError(
@@ -94,11 +93,7 @@ def _require_objects(
             "segmentation dataset, for a config such as upernet_swin_t_ade20k. To train a "
             "detector, give each object its own value (scipy.ndimage.label numbers separate ones)."
         )
-    ranks = {value: rank for rank, value in enumerate(sorted(values), 1)}
-    counting = sum(ranks[max(regions)] == len(regions) for regions in showing.values())
-    like_ids = (
-        counting >= 0.8 * len(showing) or values.total() < 1.2 * len(values) or len(values) > 50
-    )
+    like_ids = scattered < 0.3 and (may_be_ids([*showing.values()]) or len(values) > 50)
     if not stated and (len(classes) > 1 or not like_ids):
         said = listing(classes if len(classes) > 1 else sorted(values))
         raise DataError(

@@ -14,7 +14,7 @@ from ..names import UNNAMED, class_name
 from ..problems import WARNING, Kind
 from ..text import number, numbers, stated_size
 from .class_lists import declare_classes
-from .faults import NO_AREA, report_broken_json, reporting
+from .faults import IMAGE_TAGS, NO_AREA, UNAPPLIED, report_broken_json, reporting
 from .manifests import Manifest, read_manifests
 
 Content = dict[str, Any]
@@ -68,7 +68,7 @@ def _read_task(task: Content, manifest: Manifest) -> None:
         folder.problems.add(_NOT_DONE, manifest.file, image.name)
         folder.explained.add(image)
         return
-    regions = _minimal_regions(task)
+    regions = [] if done else _minimal_regions(task)
     done = [annotation for annotation in done if annotation.get("ground_truth")] or done
     if done:
         regions = _regions(max(reversed(done), key=lambda each: str(each.get("updated_at", ""))))
@@ -85,7 +85,8 @@ def _read_task(task: Content, manifest: Manifest) -> None:
 def _reference(data: Content, manifest: Manifest) -> str:
     """From `/data/upload/1/8a3f1c2e-cat.jpg`, `/data/local-files/?d=cat.jpg` or a signed URL."""
     texts = (value for value in (data.get("image"), *data.values()) if isinstance(value, str))
-    paths = (PurePosixPath(unquote(text.rpartition("?d=")[2].partition("?")[0])) for text in texts)
+    urls = (unquote(text.rpartition("?d=")[2].partition("?")[0]) for text in texts)
+    paths = (PurePosixPath(url.replace("\\", "/")) for url in urls)
     path = next((each for each in paths if each.suffix.lower() in IMAGE_SUFFIXES), None)
     if path is None:
         raise ValueError("a task's `data` names no image")
@@ -114,6 +115,8 @@ def _add_region(sample: Sample, region: Content, folder: Folder) -> None:
             "brush masks and ellipses are not read. Export brush labels as COCO or PNG, "
             "and redraw ellipses as polygons"
         )
+    if region.get("image_rotation"):
+        folder.problems.add(UNAPPLIED, sample, "`image_rotation`")
     if "points" in region:
         points = (numbers(point) for point in region["points"])
         sample.add(
@@ -127,4 +130,5 @@ def _add_region(sample: Sample, region: Content, folder: Folder) -> None:
             raise ValueError("a rotated box needs `original_width` and `original_height`")
         sample.add(geometry.box_instance(name, box, angle, box[:2]))
     else:
-        folder.problems.add(NO_AREA, sample, str(region.get("type", name)), file=True)
+        kind = NO_AREA if "x" in region else IMAGE_TAGS
+        folder.problems.add(kind, sample, str(region.get("type", name)), file=True)

@@ -20,8 +20,8 @@ from ..names import class_name, is_background_marker
 from ..problems import NOTE, Kind
 from ..text import numbers, stated_size
 from .class_lists import declare_classes
-from .faults import NO_AREA, report_broken_json, reporting
-from .pairing import Namesakes, require_one_label_each, sample_for
+from .faults import IMAGE_TAGS, NO_AREA, ROTATIONS, UNAPPLIED, report_broken_json, reporting
+from .pairing import ImageIndex, require_one_label_each, sample_for
 from .split_lists import apply_split_lists, find_split_lists
 
 Content = dict[str, Any]
@@ -38,14 +38,16 @@ def read_labelme(folder: Folder) -> Dataset | None:
     if not files:
         return None
     report_broken_json(folder)
-    namesakes = Namesakes(folder)
+    images = ImageIndex(folder)
     samples = []
     for file, content in files.items():
         sample = sample_for(None, file, folder)
         with reporting(folder.problems, sample):
-            sample = sample_for(_image_of(file, content, namesakes, folder), file, folder)
+            sample = sample_for(_image_of(file, content, images, folder), file, folder)
             sample.stated_size = stated_size(content.get("imageWidth"), content.get("imageHeight"))
             samples.append(sample)
+            if isinstance(flags := content.get("flags"), dict) and any(flags.values()):
+                folder.problems.add(IMAGE_TAGS, sample, file=True)
             _add_shapes(sample, content["shapes"] or [], folder)
     require_one_label_each(samples, folder)
     samples = apply_split_lists(samples, find_split_lists(folder), folder)
@@ -53,10 +55,10 @@ def read_labelme(folder: Folder) -> Dataset | None:
     return declare_classes(Dataset(folder.root, "LabelMe", DETECTION, samples), folder)
 
 
-def _image_of(file: Path, content: Content, namesakes: Namesakes, folder: Folder) -> Path:
+def _image_of(file: Path, content: Content, images: ImageIndex, folder: Folder) -> Path:
     """A namesake comes first: renaming a pair of files leaves `imagePath` as it was."""
     stated = str(content.get("imagePath") or "")
-    image = namesakes.find(file, hint=stated) or folder.find_image(
+    image = images.find(file, hint=stated) or folder.find_image(
         stated or f"{file.stem}.*", file, folder.split_of(file)
     )
     if image.is_file() or not content.get("imageData"):
@@ -79,6 +81,8 @@ def _add_shapes(sample: Sample, shapes: list[Content], folder: Folder) -> None:
         if shape["shape_type"] in ("point", "points", "line", "linestrip"):
             folder.problems.add(NO_AREA, sample, name, file=True)
             continue
+        for field in filter(shape.get, sorted(ROTATIONS)):
+            folder.problems.add(UNAPPLIED, sample, f"`{field}`", file=True)
         group = shape.get("group_id")
         key = position if group in (None, "") else str(group)
         if not is_background_marker(name):
@@ -99,7 +103,8 @@ def _is_cut_by(parts: list[Content], hole: Content) -> bool:
     x, y, width, height = geometry.bounds([_polygon(hole)])
     left, top, across, down = geometry.bounds([_polygon(part) for part in parts])
     overlaps = x < left + across and left < x + width and y < top + down and top < y + height
-    return overlaps and any(part["shape_type"] != "rectangle" for part in parts)
+    inside = left < x and x + width < left + across and top < y and y + height < top + down
+    return inside or (overlaps and any(part["shape_type"] != "rectangle" for part in parts))
 
 
 def _instance(name: str, parts: list[Content], sample: Sample) -> Instance:

@@ -17,11 +17,6 @@ _UNUSED_FILE = Kind(
     "Label files that are not read, as the splits have their own",
     "To use one instead, give its path in place of the folder's.",
 )
-_TWO_FILES = Kind(
-    ERROR,
-    "Images that two files of one split both label",
-    "Keep one of the files, or give its path in place of the folder's.",
-)
 _MERGED = Kind(NOTE, "Images that a label file lists more than once, whose objects are merged")
 
 
@@ -36,12 +31,15 @@ class Manifest:
         self.repeated: set[Sample] = set()
         self._references: dict[Path, str] = {}
 
-    def sample(self, reference: str, size: tuple[int, int] | None = None) -> Sample:
-        """The sample of the image that an entry names."""
-        image = self.folder.find_image(reference, self.file, self.split, anywhere=not self._split)
+    def sample(
+        self, reference: str, size: tuple[int, int] | None = None, subset: str | None = None
+    ) -> Sample:
+        """The sample of the image that an entry names. Its own `subset` may name a split."""
+        split = split_named(subset or "") or self.split
+        image = self.folder.find_image(reference, self.file, split, anywhere=not self._split)
         if image not in self.samples:
             self._references[image] = reference
-            self.samples[image] = Sample(image, self.file, self.split, stated_size=size)
+            self.samples[image] = Sample(image, self.file, split, stated_size=size)
             return self.samples[image]
         sample, first = self.samples[image], self._references[image]
         tails = (reversed(fold(each).replace("\\", "/").split("/")) for each in (first, reference))
@@ -74,13 +72,18 @@ def read_manifests(
                 folder.problems.add(_MERGED, sample)
                 sample.instances = _without_copies(sample.instances)
             if (other := sources.setdefault((sample.split, sample.image), file)) != file:
-                folder.problems.add(_TWO_FILES, sample, f"in {other} and {file}")
+                folder.problems.add(_two_files(other, folder), sample, f"in {other} and {file}")
         dataset.samples += manifest.samples.values()
         dataset.classes += manifest.classes
     if not folder.legacy and not any(split for split, _ in by_split):
         _split_by_other_means(dataset, folder)
     dataset.classes = list(dict.fromkeys(dataset.classes))
     return dataset
+
+
+def _two_files(first: Path, folder: Folder) -> Kind:
+    remedy = f"Keep one of the files, or name the one to use:\n  {folder.command(labels=first)}"
+    return Kind(ERROR, "Images that two files of one split both label", remedy)
 
 
 def _by_split(files: Collection[Path], folder: Folder) -> list[tuple[str | None, Path]]:

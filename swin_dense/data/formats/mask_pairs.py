@@ -6,15 +6,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from pathlib import Path
+from string import digits
 
 from ..description import DETECTION, SEGMENTATION, Dataset, Mask, spread
 from ..folder import AMBIGUOUS_IMAGE, Folder
-from ..mask_content import MASK, PHOTO, look_at
+from ..mask_content import MASK, PHOTO, look_at, look_at_some
 from ..names import (
     fold,
     holds_a_role,
     holds_images,
     holds_labels,
+    shared_ends,
     shows_pictures,
     without_split,
     words,
@@ -23,7 +25,7 @@ from ..problems import NOTE, Kind
 from .choices import Choice, is_many, path_for, undecided
 from .class_lists import find_class_list
 from .instance_masks import as_instances
-from .pairing import Namesakes, require_one_label_each, sample_for
+from .pairing import ImageIndex, require_one_label_each, sample_for
 from .split_lists import apply_split_lists, find_split_lists
 
 Affixes = tuple[str, str]
@@ -78,8 +80,11 @@ def _numbers_objects(pair: Pair, folder: Folder) -> bool:
 
 def _one_set(pairs: list[Pair], folder: Folder) -> list[Pair]:
     """Stop if most masks fit several images, or most images have several masks."""
+    if folder.legacy:  # the first of an image's masks that is named as one
+        named = [pair for pair in pairs if _is_named(pair.mask, folder)] or pairs
+        return list({(*p.images, p.mask)[0]: p for p in reversed(named)}.values())[::-1]
     unsure = [pair for pair in pairs if len(pair.images) > 1]
-    if unsure and len(unsure) >= len(pairs) / 2 and not folder.legacy:
+    if unsure and len(unsure) >= len(pairs) / 2:
         images = _grouped(
             (image, _own_folders(image, pair.mask, folder), image.suffix)
             for pair in unsure
@@ -95,8 +100,6 @@ def _one_set(pairs: list[Pair], folder: Folder) -> list[Pair]:
     )
     if len(sets) < 2 or not (is_many(doubled, len(masks_of)) or doubled == len(masks_of)):
         return pairs
-    if folder.legacy:
-        return [pair for pair in pairs if _is_named(pair.mask, folder)] or pairs
     raise undecided(
         folder,
         "has several masks for each image",
@@ -128,25 +131,30 @@ def find_masks(folder: Folder) -> list[Pair]:
     """
     everything = dict.fromkeys([*folder.images, *folder.label_images])
     images = [i for i in everything if not any(map(shows_pictures, folder.folders(i)))]
+    panoptic = {f.with_suffix("") for f in folder.all_files(".json") if "panoptic" in f.name}
+    if panoptic:  # their colours are ids that only the JSON file explains
+        folder.pictures.update(image for image in images if image.parent in panoptic)
+        images = [image for image in images if image not in folder.pictures]
     may_be_photos, may_be_masks = set(folder.images), set(folder.label_images)
     every_series = _series(images, may_be_photos, may_be_masks)
-    looks = cache(lambda index: _look(every_series[index]))
+    looks = cache(lambda index: look_at_some(every_series[index]))
     firsts = {index: files[0] for index, files in enumerate(every_series)}
     among_images = {i for i, file in firsts.items() if holds_images(_role_folder(file, folder))}
     named = {
         index
         for index, file in firsts.items()
         # `mask` beside `no mask` is a class, if both hold photos.
-        if _is_named(file, folder) and (among_images - {index} or looks(index) != PHOTO)
+        if _is_named(file, folder) and (among_images - {index} or looks(index).kind != PHOTO)
     }
     stated = {index for index, file in firsts.items() if file in may_be_masks}
     stated = stated if len(stated) < len(firsts) else set()
     plain = firsts.keys() - named - stated - (among_images if named or stated else set())
-    alike = {index for index in plain if looks(index) == MASK}
+    alike = {index for index in plain if looks(index).kind == MASK}
+    grey = {index for index in alike if looks(index).channels == 1}
     best: list[Pair] = []
     tried: list[set[int]] = []
     for sure in (named | stated, named):
-        for masks in (sure | alike, sure | (alike - among_images), sure):
+        for masks in (sure | alike, sure | (alike - among_images), sure | grey, sure):
             if not masks or masks in tried:
                 continue
             tried.append(masks)
@@ -155,31 +163,33 @@ def find_masks(folder: Folder) -> list[Pair]:
             pairs = []
             for index in sorted(masks):
                 found = pairing.pair(every_series[index])
+                if index not in stated and found[0].by_affix and looks(index).kind == PHOTO:
+                    continue  # such as a training tool's `val_batch0_labels.jpg`
                 if firsts[index] not in may_be_masks:
                     folder.pictures.update(pair.mask for pair in found if pair.images)
-                elif index in sure or _fits(found):
+                elif index in sure or _fits(found, bool(sure or among_images)):
                     pairs += found
             if _paired(pairs) > _paired(best):
                 best = pairs
         if best:
             break
-    return best
+    return sorted(best, key=lambda pair: pair.mask.parts)
 
 
 def _paired(pairs: list[Pair]) -> int:
     return len({pair.images[0] for pair in pairs if pair.images})
 
 
-def _fits(pairs: list[Pair]) -> bool:
-    paired = [pair for pair in pairs if pair.images]
-    sizes = ((look_at(pair.mask)[1], look_at(pair.images[0])[1]) for pair in spread(paired, 3))
-    return len(paired) >= len(pairs) / 2 and any(sorted(a) == sorted(b) for a, b in sizes)
-
-
-def _look(files: list[Path]) -> str:
-    """MASK if all of a few files look like one; otherwise what the first other one looks like."""
-    looks = (look_at(file)[0] for file in spread(files, 4))
-    return next((each for each in looks if each != MASK), MASK)
+def _fits(pairs: list[Pair], has_roles: bool) -> bool:
+    """Where no name tells a role, `sketch/a1` and `photo/b1` may as well be two classes."""
+    paired = [
+        (pair.mask, image)
+        for pair in pairs
+        for image in pair.images[:1]
+        if has_roles or image.parent == pair.mask.parent or fold(image.stem) in fold(pair.mask.stem)
+    ]
+    same_size = (look_at(mask).size == look_at(image).size for mask, image in spread(paired, 3))
+    return len(paired) >= len(pairs) / 2 and any(same_size)
 
 
 def _role_folder(file: Path, folder: Folder) -> str:
@@ -218,7 +228,7 @@ class _Pairing:
 
     def __init__(self, folder: Folder, photos: list[Path]) -> None:
         self._folder, self._photos = folder, photos
-        self._namesakes = Namesakes(folder, photos)
+        self._images = ImageIndex(folder, photos)
         self._plain_folders: set[Path] = set()
 
     def pair(self, masks: list[Path]) -> list[Pair]:
@@ -228,32 +238,32 @@ class _Pairing:
             return pairs
         some, best, most = spread(masks, 30), pairs, 0
         for own in _common_affixes([fold(mask.stem) for mask in some], share=0.5):
-            for theirs, namesakes in self._by_affixes.items():
+            for theirs, index in self._by_affixes.items():
                 # `dog_1` among masks that match by name has lost its image; it is not `cat_1`'s.
                 in_plain_folder = any(theirs) and masks[0].parent in self._plain_folders
                 if in_plain_folder or any(map(_differ_in_digits, own, theirs)):
                     continue
-                paired = _paired([_by_core(mask, own, namesakes) for mask in some])
+                paired = _paired([_by_core(mask, own, index) for mask in some])
                 if paired > most and paired >= len(some) / 2:
-                    best, most = [_by_core(m, own, namesakes) for m in masks], paired
+                    best, most = [_by_core(m, own, index) for m in masks], paired
         if most:
             return best
-        return [Pair(mask, self._namesakes.alone_with(mask), mask.name) for mask in masks]
+        return [Pair(mask, self._images.alone_with(mask), mask.name) for mask in masks]
 
     def _by_usual_names(self, mask: Path) -> Pair:
         stem = fold(mask.stem)
         plain = _MARKED.sub("", stem, count=1)
         for core in _usual_stems(stem, plain):
-            if core and (images := self._namesakes.candidates(mask, core)):
+            if core and (images := self._images.candidates(mask, core)):
                 naming = fold(mask.name).replace(core if core in stem else plain or "*", "*", 1)
                 return Pair(mask, images, naming)
         return Pair(mask, [], mask.name)
 
     @cached_property
-    def _by_affixes(self) -> dict[Affixes, Namesakes]:
+    def _by_affixes(self) -> dict[Affixes, ImageIndex]:
         stems = [fold(photo.stem) for photo in spread(self._photos, 1000)]
         return {
-            affixes: Namesakes(self._folder, self._photos, partial(_core, affixes=affixes))
+            affixes: ImageIndex(self._folder, self._photos, partial(_core, affixes=affixes))
             for affixes in _common_affixes(stems, share=0)
         }
 
@@ -263,14 +273,14 @@ def _usual_stems(stem: str, plain: str) -> Iterator[str]:
     yield from (re.sub(_MARK, word, stem) for word in ("image", "img"))
 
 
-def _by_core(mask: Path, affixes: Affixes, namesakes: Namesakes) -> Pair:
+def _by_core(mask: Path, affixes: Affixes, index: ImageIndex) -> Pair:
     core = _core(fold(mask.stem), affixes)
-    images = namesakes.candidates(mask, core) if core else []
+    images = index.candidates(mask, core) if core else []
     return Pair(mask, images, "*".join(affixes) + mask.suffix, by_affix=bool(images))
 
 
 def _common_affixes(stems: list[str], share: float, most: int = 12) -> list[Affixes]:
-    """The prefixes and suffixes that over `share` of the names have, none and the shortest first."""
+    """The prefixes and suffixes that over `share` of the names have, the shortest first."""
     counts: Counter[Affixes] = Counter()
     for stem in stems:
         cuts = [match.start() for match in re.finditer(r"[-_. ]+|(?<=\d)(?=[a-z]{2})", stem)]
@@ -290,7 +300,11 @@ def _common_affixes(stems: list[str], share: float, most: int = 12) -> list[Affi
         and (count > 1 or not re.search(r"(?<![a-z\d])\d+(?![a-z\d])", " ".join(affixes)))
     ]
     found.sort(key=lambda affixes: (-counts[affixes], len("".join(affixes)), affixes))
-    return sorted(found[:most], key=lambda affixes: len("".join(affixes)))
+    found = sorted(found[:most], key=lambda affixes: len("".join(affixes)))
+    if len(set(stems)) > 1:  # last, whatever all the names share, even within a word
+        start, end = shared_ends(stems)
+        found.append((start.rstrip(digits), end.lstrip(digits)))
+    return found
 
 
 def _core(stem: str, affixes: Affixes) -> str:

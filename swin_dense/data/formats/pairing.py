@@ -10,11 +10,11 @@ from ..folder import AMBIGUOUS_IMAGE, Folder
 from ..names import fold, holds_a_role, holds_labels, is_only_a_split, split_named
 from ..problems import ERROR, Kind
 
-_MOST_NAMESAKES = 64  # enough to see that a name is ambiguous
+_MOST_CANDIDATES = 64  # enough to see that a name is ambiguous
 _TWO_LABELS = Kind(ERROR, "Images with two label files", "Keep one label file for each image.")
 
 
-class Namesakes:
+class ImageIndex:
     """Images by their name without its suffix."""
 
     def __init__(
@@ -41,7 +41,7 @@ class Namesakes:
             return found
         split = self._folder.split_of(label_file)
         near = self._folder.in_split(self._by_parent.get((label_file.parts[-2], stem), []), split)
-        return near or self._folder.in_split(self._by_stem.get(stem, [])[:_MOST_NAMESAKES], split)
+        return near or self._folder.in_split(self._by_stem.get(stem, [])[:_MOST_CANDIDATES], split)
 
     def alone_with(self, label_file: Path) -> list[Path]:
         """The image in a folder of its own, whatever its name, as in `case1/rgb.png`."""

@@ -11,6 +11,7 @@ from ..names import fold, is_only_a_split, split_named, words
 from ..problems import WARNING, Kind
 from ..text import read_lines
 
+_LIST_NAME = re.compile(r"(autosplit_)?([A-Za-z]+)(20\d\d)?(_list|_files|_ids)?")
 _UNKNOWN = Kind(
     WARNING,
     "Lines of a split's list that name no labelled image",
@@ -34,8 +35,9 @@ def find_split_lists(folder: Folder, image_set: str = "") -> list[tuple[str, Pat
     return [
         (split_named(file.stem) or TRAIN, file)
         for file in folder.all_files(".txt")
-        if is_only_a_split(file.stem)
-        and re.fullmatch(r"[A-Za-z]+(20\d\d)?", file.stem)  # not train_001.txt, an image's labels
+        if (name := _LIST_NAME.fullmatch(file.stem))  # not train_001.txt, an image's labels
+        and is_only_a_split(name[2])
+        and not (folder.legacy and (name[1] or name[4]))
         and (file.parent.parent.name != "ImageSets" or file.parent.name == image_set)
         and not folder.split_of(file)
         and fold(file.stem) not in folder.image_stems

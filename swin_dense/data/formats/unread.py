@@ -38,6 +38,7 @@ _ARRAYS = {
     **dict.fromkeys((".zip", ".tar", ".tar.gz", ".7z", ".rar"), ("an archive", "Unpack it.")),
 }
 _TEXTS = (".json", ".jsonl", ".ndjson", ".xml", ".txt", ".csv", ".tsv")
+_PROSE = re.compile(r"(?i)(readme|licen[sc]e|credits|attributions?)(\b|_)")
 _NUMBER = r"-?[\d.]+"
 # Tried in order on a text file's beginning.
 _BY_CONTENT = [
@@ -46,13 +47,14 @@ _BY_CONTENT = [
     (r'(?s)"imgHeight".*"polygon"|"imgWidth"', "Cityscapes polygons", "Add the *Ids.png masks."),
     (r'(?s)"image_id".*"score"|"score".*"image_id"', "COCO results", "They are predictions."),
     (r'(?s)"image(filename)?".*"coordinates"', "Create ML JSON", _TO_COCO),
+    (r'""(rectangle|polygon)labels""', "Label Studio's CSV", "Export the project as JSON."),
     (r'"classTitle"', "Supervisely JSON", "Export the project as COCO."),
     (r'"box2d"|"poly2d"', "Scalabel (BDD100K) JSON", "Scalabel's to_coco converts it."),
     (r'(?s)"project".*"vid_list"', "a VIA 3 project", "Export it as COCO, or use VIA 2."),
     (r'"data_row"|"Labeled Data"', "a Labelbox export", _TO_COCO),
     (r'(?s)"categories".*"items"', "Datumaro JSON", _DATUMARO),
     (r"<ASAP_Annotations|<Annotations .*Microns", "whole-slide XML", _TO_PIXELS),
-    (r"(?i)encodedpixels|\brle\b", "a table of run-length masks", _TO_PNG),
+    (r"(?i)encodedpixels|\brle(\b|_)", "a table of run-length masks", _TO_PNG),
     (rf"\A[A-Za-z_]+( {_NUMBER}){{14}}", "KITTI labels", _DATUMARO),
     (
         rf"(?m)^({_NUMBER} ){{8}}[A-Za-z]",
@@ -100,15 +102,16 @@ def _describe(files: list[Path], folder: Folder, per_image: bool) -> tuple[str, 
     file, suffix = files[0], _suffix(files[0])
     named = any(map(holds_labels, [file.stem, *folder.folders(file)]))
     if suffix in _ARRAYS:
-        is_cache = suffix == ".npy" and fold(file.stem) in folder.image_stems and not named
+        image = folder.images_by_name.get(fold(file.stem), Path())
+        is_cache = suffix == ".npy" and image.parent == file.parent and not named
         return (
             _ARRAYS[suffix] if named or not folder.images or (per_image and not is_cache) else None
         )
-    if suffix not in _TEXTS:
+    if suffix not in _TEXTS or _PROSE.match(file.stem):
         return _BY_SUFFIX.get(suffix)
     text = next(filter(str.strip, map(read_start, files[:20])), "")
     for pattern, what, remedy in _BY_CONTENT if text else ():
-        if re.search(pattern, text[:8192]) and not fold(file.stem).startswith("readme"):
+        if re.search(pattern, text[:8192]):
             return what, remedy
     kind = suffix[1:].upper().replace("TXT", "text")
     if text and per_image:
@@ -130,7 +133,10 @@ def _names_images(text: str, folder: Folder) -> bool:
             for cell in re.split(r'[,;\t"<>]' if re.search('[,;\t"<]', line) else " ", line)
         ]
         cells = list(filter(None, cells))
-        names = (re.split(r"[/\\]", cell)[-1] for cell in cells)
-        named = [images[name] for name in names if name in images and not name.isdigit()]
-        told += sum(len(cells) > 1 and fold(each.parent.name) not in cells for each in named)
+        has_words = any(cell[0].isalpha() for cell in cells)  # or else a number is no name
+        for cell in cells if len(cells) > 1 else ():
+            *above, name = re.split(r"[/\\]", cell)
+            if name in images and (not name.isdigit() or (has_words and cell == cells[0])):
+                only_numbered = all(other.isdigit() for other in cells if other != cell)
+                told += fold(images[name].parent.name) not in (above if only_numbered else cells)
     return told > 1

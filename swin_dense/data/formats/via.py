@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,8 @@ from ..folder import Folder
 from ..names import UNNAMED, class_name, loose
 from ..problems import NOTE, Kind, listing
 from ..text import number, numbers, read_start, read_text
-from .class_lists import declare_classes
-from .faults import NO_AREA, report_broken_json, reporting
+from .class_lists import declare_classes, find_class_list
+from .faults import IMAGE_TAGS, NO_AREA, report_broken_json, reporting
 from .manifests import Manifest, read_manifests
 
 Content = dict[str, Any]
@@ -33,11 +34,13 @@ def read_via(folder: Folder) -> Dataset | None:
     report_broken_json(folder)
 
     def read(manifest: Manifest) -> None:
-        key = _class_key([entry for entries in files.values() for entry in entries], manifest.file)
+        entries = [entry for each in files.values() for entry in each]
+        key = _class_key(entries, manifest.file, folder)
         for entry in files[manifest.file]:
             sample = manifest.sample(entry["filename"])
             if not _regions(entry):
-                folder.problems.add(_NO_REGIONS, sample)
+                tagged = any((entry.get("file_attributes") or {}).values())
+                folder.problems.add(IMAGE_TAGS if tagged else _NO_REGIONS, sample)
             for region in _regions(entry):
                 with reporting(folder.problems, sample, f"{sample.image.name}: "):
                     shape = region["shape_attributes"]
@@ -77,27 +80,35 @@ def _regions(entry: Content) -> list[Content]:
     return [each for each in (regions.values() if isinstance(regions, dict) else regions) if each]
 
 
-def _class_key(entries: list[Content], file: Path) -> str | None:
+def _class_key(entries: list[Content], file: Path, folder: Folder) -> str | None:
     """VIA has no class field: each project names its own attributes."""
-    regions = (region for entry in entries for region in _regions(entry))
-    keys = {
-        key for r in regions for key, value in (r.get("region_attributes") or {}).items() if value
-    }
-    named = keys & {"class"} or {key for key in keys if loose(key) in _CLASS_KEYS} or keys
+    values = defaultdict(set)
+    for region in (region for entry in entries for region in _regions(entry)):
+        for key, value in (region.get("region_attributes") or {}).items():
+            values[key].update(_names(value))
+    keys = {key for key in values if values[key]}
+    listed = {entry.name for entry in find_class_list(folder, for_masks=False)}
+    named = {key for key in keys if values[key] <= listed} or keys & {"class"}
+    named = named or {key for key in keys if loose(key) in _CLASS_KEYS} or keys
     if len(named) > 1:
         raise DataError(
             f"{file} gives its regions the attributes {listing(sorted(named))}, and any could be "
-            "the class. In VIA, rename the right one to `class` and export again."
+            "the class. List the right one's values in classes.txt, one on each line."
         )
     return named.pop() if named else None
 
 
-def _class_of(region: Content, key: str | None) -> str:
-    value = (region.get("region_attributes") or {}).get(key) if key else UNNAMED
+def _names(value: Any) -> list[str]:
+    """A checkbox attribute is a dict of its options."""
     names = [name for name in value if value[name]] if isinstance(value, dict) else [value]
-    if len(names) != 1 or not class_name(names[0]):
+    return list(filter(None, map(class_name, names)))
+
+
+def _class_of(region: Content, key: str | None) -> str:
+    names = _names((region.get("region_attributes") or {}).get(key) if key else UNNAMED)
+    if len(names) != 1:
         raise ValueError(f"a region needs exactly one value for `{key}`")
-    return class_name(names[0])
+    return names[0]
 
 
 def _instance(name: str, shape: Content) -> Instance:

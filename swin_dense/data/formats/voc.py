@@ -13,7 +13,7 @@ from ..names import class_name
 from ..text import flag, number, read_xml, stated_size
 from .class_lists import declare_classes
 from .faults import BAD_LABEL, UNAPPLIED, reporting
-from .pairing import Namesakes, require_one_label_each, sample_for
+from .pairing import ImageIndex, require_one_label_each, sample_for
 from .split_lists import apply_split_lists, find_split_lists
 
 _SIDES = ("width", "height")
@@ -26,7 +26,7 @@ def read_voc(folder: Folder) -> Dataset | None:
     files = [file for file in folder.files(".xml") if not file.stem.endswith(".aux")]
     if not files:
         return None
-    namesakes = Namesakes(folder)
+    images = ImageIndex(folder)
     samples, broken = [], []
     for file in tracked(files, "Reading labels", len(files)):
         try:
@@ -38,7 +38,7 @@ def read_voc(folder: Folder) -> Dataset | None:
             continue
         # A namesake comes first: renaming a pair of files leaves <filename> as it was.
         stated = (root.findtext("filename") or "").strip()
-        image = namesakes.find(file, hint=stated)
+        image = images.find(file, hint=stated)
         if image is None and stated:
             image = folder.find_image(stated, file, folder.split_of(file))
         samples.append(sample := sample_for(image, file, folder))
@@ -49,7 +49,7 @@ def read_voc(folder: Folder) -> Dataset | None:
                     sample.add(_instance(element))
                     for tag in _unapplied(element):
                         folder.problems.add(UNAPPLIED, sample, f"<{tag}>", file=True)
-    if not samples and not any(namesakes.candidates(file) for file, _ in broken):
+    if not samples and not any(images.candidates(file) for file, _ in broken):
         return None
     for file, message in broken:
         folder.problems.add(BAD_LABEL, file, message)

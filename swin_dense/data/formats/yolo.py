@@ -8,15 +8,15 @@ import numpy as np
 
 from ...errors import DataError
 from ...progress import tracked
-from ..description import DETECTION, IGNORED_LABEL, TRAIN, Dataset, Instance, Sample, spread
+from ..description import DETECTION, IGNORED_LABEL, TEST, TRAIN, Dataset, Instance, Sample, spread
 from ..folder import YAML_SUFFIXES, Folder
 from ..names import holds_labels
-from ..problems import NOTE, WARNING, Kind
+from ..problems import ERROR, NOTE, WARNING, Kind
 from ..text import number, read_lines, read_start
 from .choices import is_many, path_for
 from .class_lists import find_class_list, is_class_list, without_total
-from .faults import BAD_LABEL, KEYPOINTS, reporting
-from .pairing import Namesakes, require_one_label_each, sample_for
+from .faults import BAD_LABEL, KEYPOINTS, UNAPPLIED, reporting
+from .pairing import ImageIndex, require_one_label_each, sample_for
 from .split_lists import apply_split_lists, find_split_lists
 from .yolo_settings import Settings, find_settings, stated_images
 
@@ -32,6 +32,11 @@ _UNLISTED = Kind(
     WARNING,
     "Images that data.yaml does not list, which are left out",
     "To use them, add their folder to `train` or `val`.",
+)
+_MISPLACED = Kind(
+    ERROR,
+    "Labelled images that data.yaml does not list, while it states a path that does not exist",
+    "Correct the path, or remove it.",
 )
 _NO_NAMES = Kind(
     WARNING,
@@ -51,6 +56,7 @@ def read_yolo(folder: Folder) -> Dataset | None:
     samples = _pair(texts, splits, folder)
     if not samples:
         return None
+    samples.sort(key=lambda sample: sample.source.parts)
     require_one_label_each(samples, folder)
     samples = _in_splits(samples, splits, settings, folder)
     names = settings.names if settings else {}
@@ -63,7 +69,7 @@ def read_yolo(folder: Folder) -> Dataset | None:
     _add_objects(samples, names, bool(settings and settings.has_keypoints), folder)
     used = {instance.name for sample in samples for instance in sample.instances}
     classes = [name for name in dict.fromkeys(names.values()) if name != IGNORED_LABEL]
-    classes = classes if settings else without_total(classes, used)
+    classes = classes if settings or folder.legacy else without_total(classes, used)
     return Dataset(folder.root, "YOLO", DETECTION, samples, classes or sorted(used, key=int))
 
 
@@ -85,14 +91,14 @@ def _pair(texts: dict[Path, None], splits: dict[Path, str], folder: Folder) -> l
             by_folder[file.parent].append(file)
     if not by_folder:
         return samples
-    namesakes = Namesakes(folder)
+    images = ImageIndex(folder)
     label_folders = {file.parent for file in done}
     for place, files in by_folder.items():
-        named = [file for file in files if namesakes.candidates(file)]
+        named = [file for file in files if images.candidates(file)]
         starts = [text for file in spread(named, 50) if (text := read_start(file, 4096)).strip()]
         all_empty = named and not starts and (splits or holds_labels(place.name) or samples)
         if place in label_folders or all_empty or any(map(_has_rows, starts)):
-            pairs = ((namesakes.find(file), file) for file in files)
+            pairs = ((images.find(file), file) for file in files)
             samples += [
                 sample_for(image, file, folder)
                 for image, file in pairs
@@ -111,7 +117,8 @@ def _in_splits(
     """By YOLO's convention, an image among labelled ones needs no file if it shows nothing."""
     labelled = {sample.image for sample in samples}
     beside = {sample.image.parent: sample.split for sample in samples}
-    images = dict.fromkeys([*splits, *(i for i in folder.images if i.parent in beside)])
+    images = dict.fromkeys(image for image in folder.images if image.parent in beside)
+    images.update(dict.fromkeys({} if folder.legacy else splits))
     samples += [
         Sample(image, image, beside.get(image.parent, TRAIN))
         for image in images
@@ -119,29 +126,32 @@ def _in_splits(
     ]
     for sample in samples:
         sample.split = splits.get(sample.image, sample.split)
-    if settings and TRAIN in splits.values() and not (folder.legacy and not _has_list(settings)):
-        # A split whose stated place is missing may still have a folder of its name.
-        lost = {split for split, _ in settings.missing} - set(splits.values())
+    lost = {split for split, _ in settings.missing} - set(splits.values()) if settings else set()
+    if splits and TRAIN in {*splits.values(), *lost} and not folder.legacy:
         used = {sample.source.parent for sample in samples if sample.image in splits}
-        orphans = {s for s in samples if s.image.suffix == ".*" and s.source.parent in used}
         folder.explained.update(sample.source for sample in samples)
-        samples = [s for s in samples if s.image in splits or s.split in lost or s in orphans]
-        kept = {sample.image for sample in samples}
+        samples = [
+            sample
+            for sample in samples
+            if sample.image in splits
+            or folder.split_of(sample.image) in lost  # its folder has the lost split's name
+            or (sample.image.suffix == ".*" and sample.source.parent in used)  # a missing image
+        ]
+        kept, unsure = {sample.image for sample in samples}, lost - {s.split for s in samples}
         for image in folder.images:
             if image not in kept and not any(map(holds_labels, folder.folders(image))):
-                folder.problems.add(_UNLISTED, image)
+                misplaced = image in labelled and unsure - {TEST}
+                folder.problems.add(_MISPLACED if misplaced else _UNLISTED, image)
                 folder.explained.add(image)
     else:
-        samples = apply_split_lists(samples, find_split_lists(folder), folder)
+        places = settings.places.items() if settings else ()
+        lists = [(split, place) for place, split in places if place.suffix == ".txt"]
+        samples = apply_split_lists(samples, lists or find_split_lists(folder), folder)
     with_labels = {sample.split for sample in samples if sample.source is not sample.image}
     bare = [s for s in samples if s.source is s.image and s.split in with_labels]
     for sample in bare:
         folder.problems.add(_MANY_WITHOUT if is_many(len(bare), len(samples)) else _NO_FILE, sample)
     return samples
-
-
-def _has_list(settings: Settings) -> bool:
-    return any(place.is_file() for place in settings.places)
 
 
 def _add_objects(
@@ -159,12 +169,16 @@ def _add_objects(
                     except ValueError as error:
                         detail = f"line {position}: {error}"
                         folder.problems.add(BAD_LABEL, sample, detail, file=True)
-    long = [row for row in rows if len(row[2]) > 6]
+    long = [row for row in rows if len(row[2]) > 6 - has_keypoints]
     if long and (has_keypoints or _are_keypoints(long, folder)):
         for sample in dict.fromkeys(sample for sample, _, _ in long):
             folder.problems.add(KEYPOINTS, sample, file=True)
         rows = [(sample, position, values[:5]) for sample, position, values in rows]
     for sample, position, values in rows:
+        if len(values) == 6:
+            detail = f"line {position}: a sixth number, such as a confidence or an angle"
+            folder.problems.add(UNAPPLIED, sample, detail, file=True)
+            values.pop()
         try:
             sample.add(_instance(values, names))
         except ValueError as error:
@@ -178,38 +192,45 @@ def _numbers(line: str) -> list[float]:
 
 def _are_keypoints(rows: list[Row], folder: Folder) -> bool:
     """A pose row is a box, then points with or without a visibility. It can pass for a polygon."""
-    if len({len(values) for _, _, values in rows}) > 1:
-        return False
-    table = np.array([values[1:] for _, _, values in spread(rows, 2000)])
-    centres, sizes, rest = table[:, :2], table[:, 2:4], table[:, 4:]
-    if rest.shape[1] % 3 == 0:
-        visibility = rest[:, 2::3]
-        if np.isin(visibility, (0, 1, 2)).all() and ((visibility == 2).any() or table.shape[1] % 2):
+    some = [np.array(values[1:]) for _, _, values in spread(rows, 500)]
+    if all(len(row) % 3 == 1 for row in some):
+        flags = {value for row in some for value in row[6::3]}
+        at_edge = any(value in (0, 1) for row in some for value in row[:4])
+        is_odd = any(len(row) % 2 for row in some)  # as no polygon is
+        if flags <= {0, 1, 2} and (2 in flags or is_odd or (1 in flags and not at_edge)):
             return True
-        is_flag = np.isin(visibility, (0, 1)).all() and not np.isin(table[:, :4], (0, 1)).any()
-        if is_flag and visibility.any():
-            return True
-    if rest.shape[1] % 2 or folder.settled or folder.legacy:
+    step = next((step for step in (2, 3) if _fit_poses(some, step)), None)
+    if step is None or folder.legacy:
         return False
-    points = rest.reshape(len(rest), -1, 2)
-    points = np.where((points == 0).all(axis=2, keepdims=True), centres[:, None], points)  # hidden
-    in_box = (np.abs(points - centres[:, None]) <= 0.55 * sizes[:, None]).all(axis=(1, 2))
-    in_image = (np.abs(centres - 0.5) + sizes / 2 <= 0.51).all(axis=1)
-    # A polygon's first corner is not amid the others, and its second is not far from them all.
-    low, high = points.min(axis=1), points.max(axis=1)
-    amid = (np.abs(centres - (low + high) / 2) < (high - low) / 4).all(axis=1)
-    extent = np.linalg.norm(np.maximum(high, centres) - np.minimum(low, centres), axis=1)
-    apart = np.linalg.norm(sizes - centres, axis=1) > 1.5 * extent
-    if (in_box & in_image).mean() > 0.9 and (amid | apart).mean() >= 0.5:
-        files = list({sample.source: None for sample, _, _ in rows})
-        count = points.shape[1]
-        raise DataError(
-            f"The rows of {files[0]} and its neighbours fit two readings: a box with {count} "
-            f"keypoints, or a polygon with {count + 2} corners.\n"
-            f"For keypoints, put `kpt_shape: [{count}, 2]` in data.yaml. For polygons:\n"
-            f"  {folder.command(labels=path_for(files, folder.images[:1]))}"
-        )
+    if any(len(row) % 2 for row in some):
+        return True
+    files = list({sample.source: None for sample, _, _ in rows})
+    summary = f"The rows of {files[0]} and its neighbours fit a box with keypoints, or a polygon"
+    remedy = f"For keypoints, put `kpt_shape: [{(len(some[0]) - 4) // step}, {step}]` in data.yaml."
+    if not folder.settled:
+        command = folder.command(labels=path_for(files, folder.images[:1]))
+        raise DataError(f"{summary}.\n{remedy} For polygons:\n  {command}")
+    folder.problems.say(WARNING, f"{summary}. They are read as polygons", remedy)
     return False
+
+
+def _fit_poses(rows: list[np.ndarray], step: int) -> bool:
+    """Whether the first four numbers of the rows are a box around the points that follow."""
+    boxed = unlike_corners = 0
+    for row in rows:
+        centre, size = row[:2], row[2:4]
+        if (len(row) - 4) % step:
+            return False
+        points = row[4:].reshape(-1, step)[:, :2]
+        points = np.where(points.any(axis=1, keepdims=True), points, centre)  # 0 0 is hidden
+        in_image = (np.abs(centre - 0.5) + size / 2 <= 0.51).all()
+        boxed += in_image and (np.abs(points - centre) <= 0.55 * size).all()
+        # A polygon's first corner is not amid the others, and its second is not far from them all.
+        low, high = points.min(axis=0), points.max(axis=0)
+        amid = (np.abs(centre - (low + high) / 2) < (high - low) / 4).all()
+        extent = np.linalg.norm(np.maximum(high, centre) - np.minimum(low, centre))
+        unlike_corners += amid or np.linalg.norm(size - centre) > 1.5 * extent
+    return boxed > 0.9 * len(rows) and unlike_corners >= len(rows) / 2
 
 
 def _instance(values: list[float], names: dict[int, str]) -> Instance:
@@ -218,10 +239,8 @@ def _instance(values: list[float], names: dict[int, str]) -> Instance:
         known = f"; the classes are numbered {min(names)} to {max(names)}" if names else ""
         raise ValueError(f"there is no class {index:g}{known}")
     name = names.get(int(index), str(int(index)))
-    if len(points) < 4 or (len(points) % 2 and len(points) != 5):
+    if len(points) < 4 or len(points) % 2:
         raise ValueError(f"{len(points)} numbers after the class are neither a box nor a polygon")
-    if len(points) == 5:
-        points.pop()  # a prediction's confidence
     if max(map(abs, points)) > _LARGEST_FRACTION:
         raise ValueError(f"{max(points, key=abs):g} is not a fraction of the image's size")
     if len(points) > 4:

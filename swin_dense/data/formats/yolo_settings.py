@@ -1,5 +1,6 @@
 """Ultralytics' data.yaml: the classes, and the images of each split."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -10,10 +11,12 @@ from ..description import DETECTION, TEST, TRAIN, VAL, check_class_count
 from ..folder import YAML_SUFFIXES, Folder, absolute, list_files
 from ..names import class_name, fold, is_only_a_split, split_named
 from ..problems import WARNING, Kind
-from ..text import read_lines, read_yaml
+from ..text import read_lines, read_start, read_yaml
 from .choices import Choice, undecided
 from .split_lists import IN_TWO_LISTS
 
+_KEYS = re.compile(r"""\b(names|train)["']?\s*:""")
+_MISCOUNTED = Kind(WARNING, "YAML files whose `nc` is not the number of their `names`")
 _NOT_FOUND = Kind(WARNING, "Paths that data.yaml states and that do not exist", "Correct them.")
 
 
@@ -31,9 +34,13 @@ class Settings:
 def find_settings(folder: Folder) -> Settings | None:
     found = []
     for file in folder.files(*YAML_SUFFIXES) or folder.all_files(*YAML_SUFFIXES):
-        content = read_yaml(file)
-        if isinstance(content, dict) and ("names" in content or {"nc", "train"} <= content.keys()):
-            found.append(_settings(file, content, folder))
+        # Not a tool's own settings, which may not even parse. UTF-16 is refused by name.
+        if _KEYS.search(read_start(file).replace("\0", "")):
+            content = read_yaml(file)
+            if isinstance(content, dict) and ("names" in content or "train" in content):
+                found.append(_settings(file, content, folder))
+    named = [each for each in found if each.names or each.numbered]
+    found = named or [each for each in found if each.places and not folder.legacy]
     found.sort(key=lambda each: (len(each.file.parts), each.file.stem != "data"))
     if not found:
         return None
@@ -98,14 +105,8 @@ def _settings(file: Path, content: dict[str, Any], folder: Folder) -> Settings:
         for each in (value if isinstance(value, list) else [value])
         if each not in ("", "null", "~", "None")
     ]
-    # Ultralytics starts a relative `path` from the working folder or from its folder of datasets.
-    path = str(content.get("path") or ".").replace("\\", "/")
-    bases = [
-        absolute(start / Path(path).expanduser()) for start in (file.parent, file.parent.parent)
-    ]
-    bases = [file.parent, *bases] if folder.legacy else bases
+    bases = [file.parent] * folder.legacy + _bases(str(content.get("path") or "."), file)
     base = next((b for b in bases if any((b / each).exists() for _, each in stated)), file.parent)
-    base = file.parent if path == "." else base
     places: dict[Path, str] = {}
     missing = []
     for split, each in stated:
@@ -117,9 +118,21 @@ def _settings(file: Path, content: dict[str, Any], folder: Folder) -> Settings:
     names = _names(file, content["names"]) if "names" in content else {}
     if not count.isdecimal() and not names:
         raise DataError(f"{file}: `nc` is not a number of classes. Fix it.")
+    if names and count not in ("0", str(len(names))):
+        folder.problems.add(_MISCOUNTED, file, f"nc is {count}; the {len(names)} names are used")
     numbered = 0 if names else int(count)
     check_class_count(numbered, DETECTION, file)
     return Settings(file, names, numbered, "kpt_shape" in content, base, places, missing)
+
+
+def _bases(stated: str, file: Path) -> list[Path]:
+    """Ultralytics starts `path` from the working folder or its `datasets`, which may have moved."""
+    if stated == ".":
+        return []
+    path, here = Path(stated.replace("\\", "/")).expanduser(), file.parent
+    starts = (here, here.parent, here / "datasets", here.parent / "datasets")
+    endings = (here.joinpath(*path.parts[start:]) for start in range(1, len(path.parts) + 1))
+    return [absolute(base) for base in (*(start / path for start in starts), *endings, path)]
 
 
 def _names(file: Path, listed: Any) -> dict[int, str]:

@@ -16,7 +16,15 @@ from ..images import IMAGE_SUFFIXES
 from ..messages import on_command_line, option
 from ..outputs import OUTPUT_MARKER
 from ..progress import tracked
-from .names import fold, holds_a_role, is_only_a_split, split_named, without_split
+from .names import (
+    fold,
+    holds_a_role,
+    holds_labels,
+    is_only_a_split,
+    shows_pictures,
+    split_named,
+    without_split,
+)
 from .problems import ERROR, Kind, Problems
 from .text import read_json, read_start
 
@@ -139,6 +147,10 @@ class Folder:
         """The split that the innermost such folder above `file` is named for."""
         return next(filter(None, map(split_named, reversed(self.folders(file)))), None)
 
+    def is_among_labels(self, image: Path) -> bool:
+        """Whether it lies in a folder of masks, or of pictures of labels."""
+        return any(holds_labels(name) or shows_pictures(name) for name in self.folders(image))
+
     def find_image(
         self, reference: str, label_file: Path, split: str | None, *, anywhere: bool = False
     ) -> Path:
@@ -200,9 +212,10 @@ class Folder:
     def _nearest(
         self, images: list[Path], parts: list[str], label_file: Path, split: str | None
     ) -> list[Path]:
-        def closeness(image: Path) -> tuple[int, bool, int, bool, bool]:
+        def closeness(image: Path) -> tuple[int, ...]:
             return (
                 _shared(map(fold, reversed(image.parts)), map(fold, reversed(parts))),
+                not self.is_among_labels(image),
                 self.split_of(image) == split,
                 _shared(image.parts, label_file.parts),
                 image.parent.name in label_file.stem,

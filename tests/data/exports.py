@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from urllib.parse import quote
 from xml.sax.saxutils import escape
 
 import numpy as np
@@ -120,7 +121,65 @@ def _tags(values):
     return "".join(f"<{tag}>{value}</{tag}>" for tag, value in values.items())
 
 
-WRITERS = [as_coco, as_labelme, as_yolo, as_voc]
+def _by_split(root, photos):
+    write(root / "classes.txt", "\n".join(CLASSES))
+    for photo in photos:
+        write_image(root / photo.split / f"{photo.name}.png", photo.size)
+    return {p.split: [other for other in photos if other.split == p.split] for p in photos}.items()
+
+
+def as_cvat(root, photos, masks=True):
+    text = "".join(f"<label><name>{escape(name)}</name></label>" for name in CLASSES)
+    text = f"<meta><project><labels>{text}</labels></project></meta>"
+    for photo in photos:
+        write_image(root / "images" / photo.split / f"{photo.name}.png", photo.size)
+        size = 'width="{}" height="{}"'.format(*photo.size)
+        text += f'<image name="{photo.name}.png" subset="{photo.split}" {size}>'
+        for name, polygon in photo.objects:
+            x, y, width, height = box_of(polygon)
+            points = ";".join(f"{x},{y}" for x, y in np.reshape(polygon, (-1, 2)))
+            box = f'box xtl="{x}" ytl="{y}" xbr="{x + width}" ybr="{y + height}"'
+            shape = f'polygon points="{points}"' if masks else box
+            text += f'<{shape} label="{escape(name)}"/>'
+        text += "</image>"
+    write(root / "annotations.xml", f"<annotations>{text}</annotations>")
+    return root
+
+
+def as_label_studio(root, photos, masks=True):
+    def task(photo):
+        results = []
+        for name, polygon in photo.objects:
+            points = (100 * np.reshape(polygon, (-1, 2)) / photo.size).tolist()
+            box = zip(("x", "y", "width", "height"), box_of(np.ravel(points)), strict=True)
+            value = dict(points=points) if masks else dict(box)
+            value["polygonlabels" if masks else "rectanglelabels"] = [name]
+            width, height = photo.size
+            results.append(dict(value=value, original_width=width, original_height=height))
+        image = f"/data/upload/3/5f0c2a9e-{quote(photo.name)}.png"
+        return dict(data=dict(image=image), annotations=[dict(result=results)], predictions=[])
+
+    for split, own in _by_split(root, photos):
+        write(root / f"{split}.json", [task(photo) for photo in own])
+    return root
+
+
+def as_via(root, photos, masks=True):
+    def region(name, polygon):
+        box = dict(zip(("x", "y", "width", "height"), box_of(polygon), strict=True), name="rect")
+        outline = dict(name="polygon", all_points_x=polygon[0::2], all_points_y=polygon[1::2])
+        return dict(shape_attributes=outline if masks else box, region_attributes=dict(is_a=name))
+
+    for split, own in _by_split(root, photos):
+        entries = [
+            dict(filename=f"{photo.name}.png", regions=[region(*each) for each in photo.objects])
+            for photo in own
+        ]
+        write(root / split / "via_region_data.json", {e["filename"] + "1": e for e in entries})
+    return root
+
+
+WRITERS = [as_coco, as_labelme, as_yolo, as_voc, as_cvat, as_label_studio, as_via]
 TRIANGLE = [2, 3, 22, 3, 2, 23]
 PHOTOS = [
     Photo("a", "train", objects=[("cat", TRIANGLE), ("no", [10, 10, 30, 10, 30, 20, 10, 20])]),

@@ -29,14 +29,13 @@ def read_cityscapes(folder: Folder, task: str | None) -> Dataset | None:
     if not (choice := next(filter(kinds.__contains__, choices), None)):
         return None
     if task != SEGMENTATION and any(map(_is_coco_copy, folder.files(".json"))):
+        folder.pictures.update(filter(_is_ground_truth, folder.images))
         return None
     images = {image.stem.removesuffix("_leftImg8bit"): image for image in folder.images}
     samples = [sample_for(images.get(frame), file, folder) for file, frame in kinds[choice].items()]
     require_one_label_each(samples, folder)
     every_file = [*folder.images, *folder.all_files(".json")]
-    folder.explained.update(
-        file for file in every_file if re.search("_gt(Fine|Coarse)_", file.name)
-    )
+    folder.explained.update(filter(_is_ground_truth, every_file))
     if task == DETECTION:
         for sample, regions in read_regions(samples, folder):
             for value, mask in regions.items():
@@ -50,6 +49,10 @@ def read_cityscapes(folder: Folder, task: str | None) -> Dataset | None:
     for sample in samples:
         sample.mask = Mask(sample.source)
     return Dataset(folder.root, "Cityscapes", SEGMENTATION, samples, class_list=entries)
+
+
+def _is_ground_truth(file: Path) -> bool:
+    return bool(re.search("_gt(Fine|Coarse)_", file.name))
 
 
 def _is_coco_copy(file: Path) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..description import TRAIN, Sample
 from ..folder import AMBIGUOUS_IMAGE, Folder
-from ..names import fold, holds_a_role, holds_labels, is_only_a_split, split_named
+from ..names import fold, holds_a_role, is_only_a_split, split_named
 from ..problems import ERROR, Kind
 
 _MOST_CANDIDATES = 64  # enough to see that a name is ambiguous
@@ -27,7 +27,7 @@ class ImageIndex:
         self._by_parent: dict[tuple[str, str], list[Path]] = defaultdict(list)
         self._by_place: dict[tuple[str, ...], dict[str, list[Path]]] = defaultdict(dict)
         if images is None:
-            photos = [i for i in folder.images if not any(map(holds_labels, folder.folders(i)))]
+            photos = [image for image in folder.images if not folder.is_among_labels(image)]
             images = photos or folder.images
         for image in images:
             stem = key(fold(image.stem))

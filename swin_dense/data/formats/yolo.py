@@ -139,7 +139,7 @@ def _in_splits(
         ]
         kept, unsure = {sample.image for sample in samples}, lost - {s.split for s in samples}
         for image in folder.images:
-            if image not in kept and not any(map(holds_labels, folder.folders(image))):
+            if image not in kept and not folder.is_among_labels(image):
                 misplaced = image in labelled and unsure - {TEST}
                 folder.problems.add(_MISPLACED if misplaced else _UNLISTED, image)
                 folder.explained.add(image)

@@ -1,0 +1,234 @@
+"""A folder is read only where one reading explains it. A stop prints the commands that do."""
+
+import numpy as np
+import pytest
+
+from swin_dense.data import prepare
+from tests.data.layouts import (
+    binary,
+    blurred,
+    check,
+    coco,
+    drawing,
+    label_maps,
+    lay_out,
+    numbered,
+    offered,
+    photo,
+    rows,
+    summary,
+    three_classes,
+    voc,
+)
+
+IMAGES = {"images/p{n}.jpg": photo}
+
+
+def disc(n):
+    return np.pad(np.full((60, 92), 255, np.uint8), 2)
+
+
+def assert_each_image_has_its_mask(root, **options):
+    classes, found = label_maps(root, **options)
+    assert classes == ["background", "foreground"]
+    assert np.array_equal([*found.values()], [binary(n, 1) for n in range(6)])
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("{split}/images/Eye_{n}L.jpg", "{split}/masks/Eye_{n}L_1stHO.png"),
+        ("Training_Input/ISIC_{n}.jpg", "Training_GroundTruth/ISIC_{n}_segmentation.png"),
+        ("ortho/area_2_{n}_RGB.tif", "Labels_all/area_2_{n}_label.tif"),
+        ("img/frame_{n}.png", "ann/truth_{n}.png"),
+        ("01/t00{n}.tif", "01_GT/SEG/man_seg00{n}.tif"),
+        ("images/{n}a.png", "masks/{n}b.png"),
+        ("{n}_sat.jpg", "{n}_mask.png"),
+        ("Bilder/b{n}.jpg", "Masken/b{n}.png"),
+        ("p{n}.jpg", "p{n}.png"),
+        ("case{n}/scan{n}.png", "case{n}/mask.png"),
+    ],
+)
+@pytest.mark.parametrize("picture", [photo, drawing])
+def test_masks_pair_by_any_prefix_or_suffix(tmp_path, image, mask, picture):
+    assert_each_image_has_its_mask(lay_out(tmp_path, {image: picture, mask: binary}))
+
+
+@pytest.mark.parametrize(
+    ("image", "right", "other"),
+    [
+        (
+            "t/images/{n}_training.tif",
+            "t/1st_manual/{n}_manual1.gif",
+            "t/mask/{n}_training_mask.gif",
+        ),
+        ("{split}/images/{n}.jpg", "{split}/manual/{n}.png", "{split}/mask/{n}_mask.png"),
+        ("Eye_{n}L.jpg", "Eye_{n}L_1stHO.png", "Eye_{n}L_2ndHO.png"),
+        ("images/{n}.jpg", "masks/car/{n}.png", "masks/road/{n}.png"),
+    ],
+)
+def test_two_sets_of_masks_stop(tmp_path, image, right, other):
+    root = lay_out(tmp_path, {image: photo, right: binary, other: disc})
+    first, second = offered(check(root))
+    assert_each_image_has_its_mask(root, **first)
+    assert all(np.array_equal(each, disc(0) > 0) for each in label_maps(root, **second)[1].values())
+
+
+def test_two_sets_of_images_stop(tmp_path):
+    files = {
+        "{split}/A/{n}.png": photo,
+        "{split}/B/{n}.png": photo,
+        "{split}/label/{n}.png": binary,
+    }
+    root = lay_out(tmp_path, files)
+    for options, name in zip(offered(check(root)), "AB", strict=True):
+        assert options["images"].endswith(name)
+        assert summary(check(root, **options))[1] == dict(train=4, val=2)
+
+
+def test_images_and_labels_need_no_common_folder(tmp_path):
+    root = lay_out(
+        tmp_path, {"a/b/p{n}.jpg": photo, "c/d/e/x_p{n}.png": binary, "f/g.json": coco()}
+    )
+    assert_each_image_has_its_mask(None, images=root / "a/b", labels=root / "c/d/e")
+    assert summary(check(None, images=root / "a/b", labels=root / "f/g.json"))[0] == ["a"]
+
+
+@pytest.mark.parametrize(
+    ("files", "named", "images"),
+    [
+        (IMAGES | {"a.json": coco(range(3))}, "3 unlabelled images, such as p3.jpg", [3]),
+        (IMAGES | {"masks/p{n}.png@0-2": binary}, "3 unlabelled images, such as p3.jpg", [3]),
+        (IMAGES | {"a.json": coco(bbox=[1, 1, 9, 9]), "xml/p{n}.xml": voc()}, "differ", [6, 6]),
+        (IMAGES | {"v1.json": coco(), "v2.json": coco(range(4))}, "v1.json and v2.json", [6]),
+    ],
+)
+def test_what_a_reading_leaves_open_stops(tmp_path, files, named, images):
+    root = lay_out(tmp_path, files)
+    result = check(root)
+    assert named in str(result)
+    settled = [summary(check(root, **options))[1] for options in offered(result)]
+    assert [sum(splits.values()) for splits in settled] == images
+
+
+@pytest.mark.parametrize(
+    ("more", "said"),
+    [
+        ({"xml/p{n}.xml": voc()}, "xml (Pascal VOC XML) repeat those that are read"),
+        ({"images/logo.png": photo}, "images/logo.png"),
+        ({"unlabeled2017/u{n}.jpg": photo}, "no label file mentions, which are left out: 6"),
+        ({"found.json": [dict(image_id=1, score=1)]}, "found.json: COCO results"),
+        ({"overlays/p{n}.jpg": photo}, "pictures of labels that are not read: 6"),
+        ({"a.json": coco(id=1)}, "repeated annotation ids"),
+    ],
+)
+def test_harmless_extras_are_named(tmp_path, more, said):
+    result = check(lay_out(tmp_path, IMAGES | {"a.json": coco()} | more))
+    assert result.ok and said in str(result)
+    assert sum(split.instances for split in result.splits.values()) == 6
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"raw/a{n}.jpg": photo, "drawn/z1{n}.png@0-4": binary},
+        {"raw/a{n}.jpg": drawing, "drawn/z1{n}.png": binary},
+        {"photo/a{n}.jpg": photo, "sketch/b{n}.png": binary},
+        {"rgb/{n}.png": photo, "depth/{n}.png": lambda n: photo(n)[..., 0]},
+        {"a/p{n}.jpg": photo, "b/q{n}.jpg": photo, "y/p{n}.npy": ""},
+        {"a/{n}.jpg": photo, "b/1{n}.jpg": photo, "train.csv": rows("id,label", "{n},cat")},
+        {"a/p{n}.tif": photo, "b/q{n}.tif": photo, "x.json": dict(type="FeatureCollection")},
+    ],
+)
+def test_folders_are_classes_only_where_nothing_looks_like_a_label(tmp_path, files):
+    root = lay_out(tmp_path, files)
+    assert "could be a folder per class" in str(result := check(root))
+    classes = sorted(name.split("/")[0] for name in list(files)[:2])
+    assert summary(check(root, **offered(result)[-1]))[0] == classes
+    assert prepare(root, "classification", tmp_path / "out", legacy=True).classes == classes
+
+
+@pytest.mark.parametrize(
+    ("classes", "content", "more"),
+    [
+        (["cat", "dog"], photo, {"LICENSE.txt": rows("", "cat/{n}.png CC-BY by its author")}),
+        (["cat", "dog"], photo, {"list.csv": rows("file,label", "{n}.png,dog")}),
+        (["mask", "no_mask"], photo, {}),
+        (["gloves", "hats", "masks"], photo, {}),
+        (["0", "1"], binary, {}),
+        (["circle", "square"], drawing, {}),
+    ],
+)
+def test_classes_that_only_resemble_labels(tmp_path, classes, content, more):
+    root = lay_out(tmp_path, {f"{name}/{{n}}.png": content for name in classes} | more)
+    assert summary(check(root))[0] == classes
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "name"),
+    [
+        ("labels/p{n}.geojson", {}, "GeoJSON"),
+        ("roofs.shp", "", "a shapefile"),
+        ("masks/p{n}.npy", "", "NumPy arrays"),
+        ("label_2/p{n}.txt", "Car" + " 1.5" * 14, "KITTI"),
+        ("labelTxt/p{n}.txt", "gsd:0.1\n1 1 9 1 9 9 1 9 plane 0", "DOTA"),
+        ("annotations/p{n}.txt", "1,1,9,9,1,4,0,0\n", "VisDrone"),
+        ("ann/p{n}.jpg.json", dict(objects=[dict(classTitle="a")]), "Supervisely"),
+        ("a.json", [dict(image="p0.jpg", annotations=[dict(coordinates={})])], "Create ML"),
+        ("a.json", dict(images=[], annotations=[dict(segments_info=[])]), "panoptic"),
+        ("a.csv", rows("ImageId,EncodedPixels", "p{n}.jpg,1 5"), "run-length"),
+        ("a.xml", '<annotations><track id="0"/></annotations>', "CVAT for video"),
+    ],
+)
+def test_formats_that_are_not_read_are_named(tmp_path, file, content, name):
+    result = check(lay_out(tmp_path, IMAGES | {file: content}))
+    assert not result.ok and name in str(result) and file.format(n=0) in str(result)
+
+
+def test_panoptic_pictures_are_no_masks(tmp_path):
+    content = dict(images=[], annotations=[dict(segments_info=[])])
+    root = lay_out(tmp_path, IMAGES | {"panoptic.json": content, "panoptic/p{n}.png": numbered})
+    assert "is a COCO panoptic file" in str(check(root, task="segmentation"))
+
+
+def colour_ids(n):
+    colours = np.random.default_rng(n).integers(20, 255, (3, 3), np.uint8)
+    return (colours * np.uint8([[0], [1], [1]]))[numbered(n)]
+
+
+def unique_ids(n):
+    return numbered(n).astype(np.uint16) * (300 + n)
+
+
+@pytest.mark.parametrize("ids", [numbered, colour_ids, unique_ids])
+def test_masks_that_number_their_objects(tmp_path, ids):
+    prose = 'Image filename : "p.jpg"\nImage size (X x Y x C) : 96 x 64 x 3'
+    root = lay_out(tmp_path, IMAGES | {"masks/p{n}_mask.png": ids, "Annotation/p{n}.txt": prose})
+    assert "may be the ids of objects" in str(check(root))
+    found = check(root, task="detection")
+    assert summary(found)[0] == ["object"]
+    assert sum(split.instances for split in found.splits.values()) == 9
+
+
+def test_class_masks_give_numbered_objects_their_classes(tmp_path):
+    files = {
+        "SegmentationObject/p{n}.png": numbered,
+        "SegmentationClass/p{n}.png": lambda n: np.uint8([0, 2, 1])[numbered(n)],
+        "classes.txt": "background\ncat\ndog",
+    }
+    found = check(lay_out(tmp_path, IMAGES | files), task="detection")
+    counts = [split.per_class for split in found.splits.values()]
+    assert {name: sum(each[name] for each in counts) for name in found.classes} == dict(
+        cat=3, dog=6
+    )
+
+
+@pytest.mark.parametrize("mask", [three_classes, blurred])
+def test_masks_of_classes_are_not_taken_for_objects(tmp_path, mask):
+    result = check(lay_out(tmp_path, IMAGES | {"masks/p{n}.png": mask}), task="detection")
+    assert not result.ok and "a class for each pixel" in str(result)
+
+
+def test_a_run_of_the_first_release_keeps_its_choice(tmp_path):
+    files = {"manual/p{n}.png": disc, "mask/p{n}.png": binary, "mask/p1_mask_1.png": disc}
+    assert_each_image_has_its_mask(lay_out(tmp_path, IMAGES | files), legacy=True)

@@ -105,4 +105,5 @@ def class_name(value: object) -> str:
 
 def loose(name: str) -> str:
     """Equal for `Traffic light`, `traffic_light` and `traffic-light`."""
-    return " ".join(re.sub(r"(?<=\w)-(?=\w)|_", " ", fold(name)).split())
+    plain = unicodedata.normalize("NFKC", name).casefold().rstrip(".")
+    return " ".join(re.sub(r"(?<=\w)-(?=\w)|_", " ", plain).split())

@@ -1,11 +1,7 @@
 """A CSV file with a row for each box, its columns found by their headings."""
 
-import csv
-import io
 import re
-from collections.abc import Iterator
-from itertools import islice
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
 from ...images import IMAGE_SUFFIXES
 from .. import geometry
@@ -13,12 +9,11 @@ from ..description import Dataset, Instance, Sample
 from ..folder import Folder
 from ..names import UNNAMED, class_name, fold, is_total
 from ..problems import NOTE, WARNING, Kind
-from ..text import flag, number, read_start, read_text, stated_size
+from ..text import flag, number, stated_size
 from .class_lists import declare_classes, find_class_list
 from .faults import BAD_LABEL, UNAPPLIED, cause_of
 from .manifests import Manifest, read_manifests
-
-Columns = dict[str, int]
+from .tables import Columns, find_table
 
 _QUADRILATERAL = tuple(f"{axis}{corner}" for corner in "1234" for axis in "xy")
 _HEADINGS = {
@@ -73,29 +68,27 @@ _NO_CLASS = Kind(
 
 
 def read_box_tables(folder: Folder) -> Dataset | None:
-    layouts = {file: found for file in folder.files(".csv", ".tsv") if (found := _layout(file))}
-    if not layouts:
+    found = (find_table(file, _columns, _bare_columns) for file in folder.files(".csv", ".tsv"))
+    if not (tables := {table.file: table for table in found if table}):
         return None
     names = {str(entry.value): entry.name for entry in find_class_list(folder, for_masks=False)}
 
     def read(manifest: Manifest) -> None:
-        separator, start, columns = layouts[manifest.file]
+        columns = tables[manifest.file].columns
         keys = next(keys for keys in _BOXES if set(keys) <= columns.keys())
         if keys[0] in _ASSUMED:
             folder.problems.add(_ASSUMED[keys[0]], manifest.file)
         if "class" not in columns:
             folder.problems.add(_NO_CLASS, manifest.file)
         samples: dict[tuple[str, str], Sample] = {}
-        rows = list(_rows(read_text(manifest.file), separator))
-        for line, cells in enumerate(rows[start:], start + 1):
-            row = {key: cells[at] if at < len(cells) else "" for key, at in columns.items()}
+        for line, row in tables[manifest.file].rows():
             name, split = row["file"], row.get("split", "")
             is_image = (
                 PurePath(name).suffix.lower() in IMAGE_SUFFIXES or fold(name) in folder.image_stems
             )
             has_box = any(fold(row[key]) not in _EMPTY for key in keys)
-            is_remark = not has_box or any(map(is_total, cells))
-            if (is_remark and not is_image) or (start and cells == rows[start - 1]):
+            is_remark = not has_box or any(map(is_total, row.values()))
+            if is_remark and not is_image:
                 continue
             try:
                 if (name, split) not in samples:
@@ -116,31 +109,11 @@ def read_box_tables(folder: Folder) -> Dataset | None:
         for sample in samples.values():
             sample.relative = fractions
 
-    return declare_classes(read_manifests(folder, "a CSV of boxes", layouts, read), folder)
+    return declare_classes(read_manifests(folder, "a CSV of boxes", tables, read), folder)
 
 
-def _rows(text: str, separator: str) -> Iterator[list[str]]:
-    rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-    try:
-        yield from ([cell.strip() for cell in row] for row in rows)
-    except csv.Error as error:
-        raise ValueError(str(error)) from None
-
-
-def _layout(file: Path) -> tuple[str, int, Columns] | None:
-    """The separator, the first row of boxes, and the columns."""
-    text = read_start(file, 1 << 14).replace("\0", "").lstrip("\ufffd")  # UTF-16 is refused later
-    for separator in ",;\t|":
-        for position, cells in enumerate(islice(_rows(text, separator), 20)):
-            if columns := _columns(cells):
-                return separator, position + 1, columns
-            if not position and (columns := _bare_columns(cells)):
-                return separator, 0, columns
-    return None
-
-
-def _columns(cells: list[str]) -> Columns:
-    headings = [re.sub(r"^roi\W|\(.*\)|[\W_]", "", fold(cell)) for cell in cells]
+def _columns(headings: list[str]) -> Columns:
+    headings = [heading.removeprefix("roi") for heading in headings]
     found = {}
     for key, spellings in _HEADINGS.items():
         if heading := next((word for word in spellings.split() if word in headings), None):

@@ -8,6 +8,7 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from string import digits
 
+from ...errors import DataError
 from ..description import DETECTION, SEGMENTATION, Dataset, Mask, spread
 from ..folder import AMBIGUOUS_IMAGE, Folder
 from ..mask_content import MASK, PHOTO, look_at, look_at_some
@@ -21,7 +22,7 @@ from ..names import (
     without_split,
     words,
 )
-from ..problems import NOTE, Kind
+from ..problems import NOTE, Kind, listing
 from .choices import Choice, is_many, path_for, undecided
 from .class_lists import find_class_list
 from .instance_masks import as_instances
@@ -100,12 +101,14 @@ def _one_set(pairs: list[Pair], folder: Folder) -> list[Pair]:
     )
     if len(sets) < 2 or not (is_many(doubled, len(masks_of)) or doubled == len(masks_of)):
         return pairs
-    raise undecided(
-        folder,
-        "has several masks for each image",
-        [Choice("labels", files, f"{len(files):,} masks") for files in sets],
-        "If each holds one class or one object, merge them into one mask for each image.",
-    )
+    fault = "has several masks for each image"
+    advice = "If each holds one class or one object, merge them into one mask for each image."
+    if max(map(len, sets)) < len(masks_of) / 10:  # none of them labels the dataset
+        image = masks_of.most_common(1)[0][0]
+        masks = [folder.name(pair.mask) for pair in paired if pair.images[0] == image]
+        raise DataError(f"{folder.root} {fault}, such as {listing(masks, 3)}.\n{advice}")
+    choices = [Choice("labels", files, f"{len(files):,} masks") for files in sets]
+    raise undecided(folder, fault, choices, advice)
 
 
 def _grouped(entries: Iterable[tuple[Path, object, str]]) -> list[list[Path]]:

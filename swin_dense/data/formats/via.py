@@ -1,7 +1,5 @@
 """The VGG Image Annotator, versions 1 and 2: exported JSON or CSV, or a saved project."""
 
-import csv
-import io
 import json
 from collections import defaultdict
 from pathlib import Path
@@ -13,29 +11,31 @@ from ..description import Dataset, Instance
 from ..folder import Folder
 from ..names import UNNAMED, class_name, loose
 from ..problems import NOTE, Kind, listing
-from ..text import number, numbers, read_start, read_text
+from ..text import number, numbers
 from .class_lists import declare_classes, find_class_list
 from .faults import IMAGE_TAGS, NO_AREA, report_broken_json, reporting
 from .manifests import Manifest, read_manifests
+from .tables import Columns, Table, find_table
 
 Content = dict[str, Any]
 
 _CLASS_KEYS = ("class", "class name", "label", "category", "name", "names", "type", "object")
+_HEADINGS = dict(
+    file="filename", shape_attributes="regionshapeattributes", region_attributes="regionattributes"
+)
 _NO_REGIONS = Kind(NOTE, "Images without a region, which count as showing no objects")
 
 
 def read_via(folder: Folder) -> Dataset | None:
     files = {file: _entries(content) for file, content in folder.take_json(_entries).items()}
-    for file in folder.files(".csv"):
-        if "region_shape_attributes" in read_start(file, 512):
-            files[file] = _table_entries(file)
+    tables = (find_table(file, _columns) for file in folder.files(".csv", ".tsv"))
+    files |= {table.file: _table_entries(table) for table in tables if table}
     if not files:
         return None
     report_broken_json(folder)
+    key = _class_key(files, folder)
 
     def read(manifest: Manifest) -> None:
-        entries = [entry for each in files.values() for entry in each]
-        key = _class_key(entries, manifest.file, folder)
         for entry in files[manifest.file]:
             sample = manifest.sample(entry["filename"])
             if not _regions(entry):
@@ -61,17 +61,22 @@ def _entries(content: Any) -> list[Content]:
     return content if isinstance(first, dict) and {"filename", "regions"} <= first.keys() else []
 
 
-def _table_entries(file: Path) -> list[Content]:
+def _columns(headings: list[str]) -> Columns:
+    fits = set(_HEADINGS.values()) <= set(headings)
+    return {key: headings.index(heading) for key, heading in _HEADINGS.items()} if fits else {}
+
+
+def _table_entries(table: Table) -> list[Content]:
     entries: dict[str, Content] = {}
     try:
-        for row in csv.DictReader(io.StringIO(read_text(file).lstrip("#\r\n"), newline="")):
-            if name := row["filename"]:
+        for _, row in table.rows():
+            if row["shape_attributes"]:
+                name = row.pop("file")
+                region = {key: json.loads(cell or "{}") for key, cell in row.items()}
                 entry = entries.setdefault(name, dict(filename=name, regions=[]))
-                if shape := json.loads(row["region_shape_attributes"]):
-                    attributes = json.loads(row["region_attributes"] or "{}")
-                    entry["regions"] += [dict(shape_attributes=shape, region_attributes=attributes)]
-    except (KeyError, TypeError, ValueError, csv.Error) as error:
-        raise DataError(f"{file} is not as VIA writes it ({error}). Export it as JSON.") from None
+                entry["regions"] += [region] if region["shape_attributes"] else []
+    except ValueError as error:
+        raise DataError(f"{table.file} is not as VIA writes it ({error}). Export JSON.") from None
     return list(entries.values())
 
 
@@ -80,20 +85,22 @@ def _regions(entry: Content) -> list[Content]:
     return [each for each in (regions.values() if isinstance(regions, dict) else regions) if each]
 
 
-def _class_key(entries: list[Content], file: Path, folder: Folder) -> str | None:
+def _class_key(files: dict[Path, list[Content]], folder: Folder) -> str | None:
     """VIA has no class field: each project names its own attributes."""
     values = defaultdict(set)
-    for region in (region for entry in entries for region in _regions(entry)):
-        for key, value in (region.get("region_attributes") or {}).items():
-            values[key].update(_names(value))
+    for file, entries in files.items():
+        with reporting(folder.problems, file):
+            for region in (region for entry in entries for region in _regions(entry)):
+                for key, value in (region.get("region_attributes") or {}).items():
+                    values[key].update(_names(value))
     keys = {key for key in values if values[key]}
     listed = {entry.name for entry in find_class_list(folder, for_masks=False)}
     named = {key for key in keys if values[key] <= listed} or keys & {"class"}
     named = named or {key for key in keys if loose(key) in _CLASS_KEYS} or keys
     if len(named) > 1:
         raise DataError(
-            f"{file} gives its regions the attributes {listing(sorted(named))}, and any could be "
-            "the class. List the right one's values in classes.txt, one on each line."
+            f"{next(iter(files))} gives its regions the attributes {listing(sorted(named))}, and "
+            "any could be the class. List the right one's values in classes.txt, one on each line."
         )
     return named.pop() if named else None
 

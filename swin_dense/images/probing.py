@@ -20,6 +20,7 @@ from .reading import (
 )
 
 _JPEG_END = b"\xff\xd9"
+_ORIENTED_BY = {"exif", "xmp", "XML:com.adobe.xmp"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,7 +70,7 @@ def _probe_ordinary(path: Path, max_pixels: int, thorough: bool) -> ImageFacts |
             return None
         (width, height), channels = image.size, len(image.mode)
         if image.format in ("JPEG", "MPO"):
-            orientation = orientation_of(image)
+            orientation = orientation_of(image) if image.info.keys() & _ORIENTED_BY else 1
             if thorough or not _ends_as_jpeg(path):
                 image.draft(None, (1, 1))  # every coefficient is read, at an eighth of the size
                 image.load()

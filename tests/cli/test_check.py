@@ -1,6 +1,12 @@
 import json
 
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
 from tests.data.exports import CLASSES, PHOTOS, Photo, as_coco, as_voc, as_yolo, write_image
+from tests.data.layouts import binary, lay_out, photo, three_classes
 from tests.support.command import run_python
 
 
@@ -46,6 +52,32 @@ def test_boxes_train_htc_and_an_unlabelled_split_is_predicted(cli, tiny_config, 
     cli("test", config, run, "--split", "test", "--work-dir", tmp_path / "tested")
     assert isinstance(json.loads((tmp_path / "tested/test.bbox.json").read_text()), list)
     assert not json.loads(cli("check", root, "--json").stdout)["problems"]
+
+
+@pytest.mark.parametrize(("channels", "dtype", "nodata"), [(1, "u2", 65535), (6, "f4", -9999)])
+def test_rasters_with_stated_labels(cli, tiny_config, tmp_path, channels, dtype, nodata):
+    import torch
+
+    root = lay_out(tmp_path, {"manual/p{n}.png": binary, "mask/p{n}.png": three_classes})
+    (root / "images").mkdir()
+    for n in range(6):
+        pixels = np.tile(photo(n), 2)[..., :channels].astype(dtype)
+        pixels[:8] = nodata
+        tags = dict(planarconfig="contig", extratags=[(42113, "s", 0, str(nodata))])
+        tifffile.imwrite(root / f"images/p{n}.tif", pixels.squeeze(), photometric=1, **tags)
+    run, config = tmp_path / "run", tiny_config("upernet_swin_t_ade20k")
+    train = ["train", config, "--data", root, "--iters", 1, "--image-size", 32, "--work-dir", run]
+    assert f"--labels {root / 'manual'}" in cli(*train, ok=False).stderr
+    cli(*train, "--labels", root / "manual")
+    weights = torch.load(run / "iter_1.pth")["state_dict"]
+    assert weights["backbone.patch_embed.proj.weight"].shape[1] == channels
+
+    cli("test", run, "--work-dir", tmp_path / "tested")
+    scores = (json.loads((f / "metrics.json").read_text()) for f in (run, tmp_path / "tested"))
+    assert next(scores)["mIoU"] == next(scores)["mIoU"]
+    cli("predict", run, root / "images/p0.tif", "--out", tmp_path / "found")
+    labels = np.array(Image.open(next((tmp_path / "found").rglob("p0*.png"))))
+    assert (labels[:8] == 255).all() and (labels[8:] < 2).all()
 
 
 def test_perfect_predictions_of_300_objects_score_one(tmp_path):

@@ -127,31 +127,15 @@ def test_faults_are_named(tmp_path, mask, cause):
 
 
 @pytest.mark.parametrize(("bands", "dtype"), [(1, "uint8"), (1, "uint16"), (6, "float32")])
-def test_bands_and_depth_reach_the_model(cli, tiny_config, tmp_path, bands, dtype):
-    import torch
-
+def test_the_statistics_follow_channels_and_depth(tmp_path, bands, dtype):
     root = dataset(tmp_path, LABELS, image="images/{}.tif")
-    pixels = (LABELS[..., None] * (100.0 if dtype == "uint8" else 20000.0) + range(bands)).astype(
-        dtype
-    )
-    for number, file in enumerate(root.glob("images/*/*.tif")):
-        tifffile.imwrite(
-            file,
-            np.roll(pixels, number, 0).squeeze(),
-            photometric="minisblack",
-            planarconfig="contig",
-        )
+    step = 100.0 if dtype == "uint8" else 20000.0
+    pixels = (LABELS[..., None] * step + range(bands)).astype(dtype)
+    for file in root.glob("images/*/*.tif"):
+        tifffile.imwrite(file, pixels.squeeze(), photometric="minisblack", planarconfig="contig")
     data = prepare(root, "segmentation", tmp_path / "out")
     assert (data.channels, data.pixel_type) == (bands, dtype)
     assert data.mean == pytest.approx(pixels.mean(axis=(0, 1), dtype=float))
-    if dtype == "uint8":
-        return
-    config = tiny_config("upernet_swin_t_ade20k")
-    flags = ["--iters", 1, "--image-size", 32, "--work-dir", tmp_path / "run"]
-    cli("train", config, "--data", root, *flags)
-    weights = torch.load(tmp_path / "run/iter_1.pth")["state_dict"]
-    assert weights["backbone.patch_embed.proj.weight"].shape[1] == bands
-    cli("predict", tmp_path / "run", root / "images", "--out", tmp_path / "predicted")
 
 
 def test_mixed_depths_are_refused(tmp_path):

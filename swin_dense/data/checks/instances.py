@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from operator import sub
 
 from ...images import rle
 from ...progress import tracked
@@ -132,10 +133,7 @@ def _reconciled(
     """Stated values stay where they are right, so that COCO's own scores are reproduced."""
     stated = instance.box or box
     slack = 2 * _SLACK if instance.crowd else _SLACK
-    box_agrees = stated is box or all(
-        abs(one - other) <= slack + 0.01 * max(box[2:])
-        for one, other in zip(stated, box, strict=True)
-    )
+    box_agrees = max(map(abs, map(sub, stated, box))) <= slack + 0.01 * max(box[2:])
     margin = 0.05 * area + box[2] + box[3]  # counted pixels differ from the true area at the rim
     if instance.area is not None and abs(instance.area - area) > margin and instance.outline:
         inside = max(-box[0], -box[1], box[2] - sample.size[0], box[3] - sample.size[1]) <= _SLACK

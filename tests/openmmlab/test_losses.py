@@ -36,7 +36,7 @@ def test_dice_is_the_mean_over_the_classes_present(ignored):
     ]
     losses = (
         segmentation_loss(logits, labels, type="BatchDiceLoss", loss_weight=3.0),
-        3 * (1 - sum(scores) / 3),
+        3 * sum(torch.log(1.05 / (score + 0.05)) for score in scores) / 3,
     )
     torch.testing.assert_close(*losses)
     torch.testing.assert_close(*(torch.autograd.grad(loss, logits) for loss in losses))

@@ -5,11 +5,14 @@ from typing import Any
 from mmengine.registry import MODELS
 from torch import Tensor, nn
 
+_FLOOR = 0.05  # bounds the say of a class that has a few stray pixels in the batch
+
 
 @MODELS.register_module()
 class BatchDiceLoss(nn.Module):
-    """One minus the soft Dice score, averaged over the classes that the batch's labels hold.
+    """The negative log of the soft Dice score, averaged over the classes in the batch's labels.
 
+    The score's gradient vanishes with the score, so without the log a missed class stays missed.
     Each class's score pools the labelled pixels of all images. mmseg's DiceLoss pools the classes
     of each image instead, so that the large ones decide it.
     """
@@ -30,4 +33,5 @@ class BatchDiceLoss(nn.Module):
         area = zeros.index_add(0, index.flatten(), valid.flatten().float())
         dice = 2 * overlap / (probs.sum((0, 2, 3)) + area).clamp(min=1)
         present = area > 0
-        return self.loss_weight * ((1 - dice) * present).sum() / present.sum().clamp(min=1)
+        losses = -((dice + _FLOOR) / (1 + _FLOOR)).log()
+        return self.loss_weight * (losses * present).sum() / present.sum().clamp(min=1)

@@ -7,10 +7,19 @@ from pathlib import Path
 from ..console import user_facing
 from ..errors import CheckpointError, ConfigError, OutputError
 from ..messages import option, require_extra
-from ..options import SWITCH
+from ..options import SWITCH, EvaluateOptions
 from ..outputs import atomic_file
 
 Source = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Trial:
+    """How a file did on the validation split, in ONNX Runtime on the CPU."""
+
+    scores: dict[str, float]  # as in metrics.json; for a backbone, each level's relative error
+    size: int  # bytes
+    seconds: float  # for the median image
 
 
 @dataclass(frozen=True)
@@ -20,10 +29,18 @@ class Export:
     path: Path
     shapes: dict[str, list[int | str]]  # of the input `images`, and of each output
     checks: tuple[str, ...]  # how ONNX Runtime differed from PyTorch at each size tried
+    trials: dict[str, Trial]  # with `int8`: of "fp32" and "int8"
+    sensitive: tuple[str, ...]  # with `int8`: the layers that calibration left in fp32
 
 
 def export(
-    checkpoint: Source, out: Source, *, config: Source | None = None, backbone: bool = False
+    checkpoint: Source,
+    out: Source,
+    *,
+    config: Source | None = None,
+    backbone: bool = False,
+    int8: bool = False,
+    data: Source | None = None,
 ) -> Export:
     """Write a model as an ONNX file, if that passes its check against PyTorch.
 
@@ -32,14 +49,17 @@ def export(
         out: the file to write. Only an earlier export is ever replaced.
         config: a path or a shipped config's name, for another program's checkpoint.
         backbone: the backbone alone, with one output per level. It takes any Swin's weights.
+        int8: quantize it, calibrated on the training split, and score it beside fp32 on val.
+        data: the dataset for that. The default is the one that the model was trained on.
     """
-    for name, value in dict(checkpoint=checkpoint, out=out, config=config or "").items():
-        if not isinstance(value, str | os.PathLike):
-            raise ConfigError(f"{option(name)} takes a path or a name, not {value!r}.")
-    if not SWITCH.accepts(backbone):
-        raise ConfigError(f"{option('backbone')} takes {SWITCH.wanted}, not {backbone!r}.")
-    out = Path(out).expanduser()
-    if out.suffix.lower() != ".onnx" or out.is_dir():
+    options = EvaluateOptions(checkpoint=checkpoint, config=config, data=data)  # type: ignore[arg-type]
+    for name, value in dict(backbone=backbone, int8=int8).items():
+        if not SWITCH.accepts(value):
+            raise ConfigError(f"{option(name)} takes {SWITCH.wanted}, not {value!r}.")
+    if data and not int8:
+        raise ConfigError(f"{option('data')} is for calibration, and needs {option('int8', True)}.")
+    is_path = isinstance(out, str | os.PathLike)
+    if not is_path or (out := Path(out).expanduser()).suffix.lower() != ".onnx" or out.is_dir():
         raise ConfigError(f"{option('out')} must name a file that ends in .onnx, not {out}.")
     require_extra("export", "Export", "onnx", "onnxruntime")
     _require_ours(out)
@@ -50,9 +70,15 @@ def export(
     with user_facing(), atomic_file(out) as file:
         net, model = traced_checkpoint(checkpoint, config, backbone)
         checks = checked(model, net, checkpoint)
+        trials: dict[str, Trial] = {}
+        sensitive: tuple[str, ...] = ()
+        if int8:
+            from .int8 import quantize_and_try
+
+            trials, sensitive = quantize_and_try(model, options)
         file.write(model.SerializeToString())
     images = ["batch", net.model.backbone.in_channels, "height", "width"]
-    return Export(out, {"images": images, **net.outputs}, checks)
+    return Export(out, {"images": images, **net.outputs}, checks, trials, sensitive)
 
 
 def _require_ours(out: Path) -> None:

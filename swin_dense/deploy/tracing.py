@@ -29,6 +29,7 @@ from ..weights import (
     published_config,
     read_checkpoint,
 )
+from .attention import gathering_attention
 
 _log = logging.getLogger("swin_dense")
 
@@ -111,11 +112,13 @@ def traced(net: Traceable) -> onnx.ModelProto:
 
 
 def _exported(net: Traceable) -> bytes:
-    file = io.BytesIO()
+    file: Any = io.BytesIO()
     parts = ", ".join(f"{name} {type(x).__name__}" for name, x in net.model.named_children())
     # The exporter that traces: the newer one is many times slower, and starts at opset 18.
-    has_choice = "dynamo" in inspect.signature(torch.onnx.export).parameters
-    with warnings.catch_warnings(record=True) as frozen, torch.no_grad():
+    choice: dict[str, Any] = {}
+    if "dynamo" in inspect.signature(torch.onnx.export).parameters:
+        choice["dynamo"] = False
+    with warnings.catch_warnings(record=True) as frozen, torch.no_grad(), gathering_attention(net):
         warnings.simplefilter("ignore")
         # A tensor or size that reaches Python stays in the graph as the example's...
         warnings.filterwarnings("always", "Converting a tensor|Using len|Iterating over a tensor")
@@ -131,7 +134,7 @@ def _exported(net: Traceable) -> bytes:
                 output_names=[*net.outputs, *net.taps],
                 dynamic_axes={"images": {0: "batch", 2: "height", 3: "width"}},
                 opset_version=OPSET,
-                **({"dynamo": False} if has_choice else {}),
+                **choice,
             )
         except torch.onnx.OnnxExporterError as error:
             raise NoOnnxForm(f"one of its parts ({parts}): {error}".split(". ")[0]) from error

@@ -60,8 +60,11 @@ class ExportedModel:
             pixels = resizer(pixels)
         return Prepared(pixels.transpose(2, 0, 1).astype(np.float32, order="C"), pixels.shape, size)
 
+    def outputs(self, images: np.ndarray) -> dict[str, np.ndarray]:
+        return outputs_of(self._session, images)
+
     def run(self, batch: Sequence[Prepared]) -> list[Output]:
-        outputs = outputs_of(self._session, np.stack([each.data for each in batch]))
+        outputs = self.outputs(np.stack([each.data for each in batch]))
         if self.task == "detection":
             owners = outputs.pop("image_index")
             return [

@@ -166,9 +166,9 @@ class LabelMeWriter(LabelWriter):
             if each.mask:
                 self.changes["have holes, which cuts join to their polygon"] += 1
             group = number if len(parts) > 1 else None
-            common = dict(label=self._names[each.label], group_id=group, flags={}, score=each.score)
-            shapes += [common | part for part in parts]
-        content = dict(
+            common = dict(label=self._names[each.label], group_id=group, score=each.score)
+            shapes += [{**common, "flags": {}, **part} for part in parts]
+        content: dict[str, Any] = dict(
             version="5.4.0",
             flags={},
             shapes=shapes,

@@ -150,7 +150,7 @@ def _on_data(found: Detections, nodata: np.ndarray | None) -> Detections:
         return found
     kept, masks = np.zeros(len(found), bool), []
     for index, box in enumerate(found.boxes.clip(0)):
-        x0, y0, x1, y1 = *np.floor(box[:2]).astype(int), *np.ceil(box[2:]).astype(int)
+        x0, y0, x1, y1 = np.append(np.floor(box[:2]), np.ceil(box[2:])).astype(int)
         missing = nodata[y0:y1, x0:x1]
         if found.masks is not None:
             patch = Patch.from_rle(found.masks[index])

@@ -77,7 +77,7 @@ class Traceable(nn.Module):
             multiple, least, value = steps.pad_size_divisor, (1, 1), steps.pad_value
         if multiple == 1 and least == (1, 1):
             return x
-        sides = [torch.as_tensor(x.shape[2 + i]) for i in range(2)]
+        sides: list[Any] = [torch.as_tensor(x.shape[2 + i]) for i in range(2)]
         sizes = [side.clamp(min=lowest) for side, lowest in zip(sides, least, strict=True)]
         bottom, right = (s + -s % multiple - side for s, side in zip(sizes, sides, strict=True))
         return F.pad(x, (0, right, 0, bottom), value=value)

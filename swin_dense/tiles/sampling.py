@@ -24,7 +24,7 @@ def cells_of(size: tuple[int, int], tiling: Tiling) -> list[Window]:
         count = 1 if length <= tiling.size else ceil(length / (tiling.size - tiling.overlap))
         return [slice(*edges) for edges in pairwise(length * i // count for i in range(count + 1))]
 
-    return list(product(*map(spans, size)))
+    return list(product(spans(size[0]), spans(size[1])))
 
 
 def tile_around(cell: Window, size: tuple[int, int], tile: int, place: Sequence[float]) -> Window:
@@ -48,7 +48,7 @@ def epoch_of(full: Sequence[Cell], empty: Sequence[Cell]) -> list[Sequence[Cell]
 def touching(boxes: np.ndarray, window: Window) -> np.ndarray:
     rows, columns = window
     starts, stops = (columns.start, rows.start), (columns.stop, rows.stop)
-    return ((boxes[:, 2:] > starts) & (boxes[:, :2] < stops)).all(axis=1)
+    return np.all((boxes[:, 2:] > starts) & (boxes[:, :2] < stops), axis=1)
 
 
 def part_in_tile(

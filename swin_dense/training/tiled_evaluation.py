@@ -12,7 +12,7 @@ from mmengine.structures import InstanceData, PixelData
 from ..config.walk import nodes, type_name
 from ..inference.checkpoint_model import CheckpointModel
 from ..inference.running import predict_tiled
-from ..results import Detections, Result, Segmentation
+from ..results import Classification, Result, Segmentation
 from ..tiles.grid import Tiling
 
 
@@ -27,7 +27,7 @@ class _Stitching:
         loader = copy.deepcopy(dataloader)
         for dataset in nodes(loader["dataset"]):
             if "pipeline" in dataset:
-                dataset["pipeline"] = _label_steps(dataset["pipeline"])
+                dataset["pipeline"] = label_steps(dataset["pipeline"])
         self._batch_size = loader.get("batch_size", 1)
         loader.update(batch_size=1, num_workers=0, persistent_workers=False, prefetch_factor=None)
         super().__init__(runner, loader, *args, **kwargs)  # type: ignore[call-arg]
@@ -40,7 +40,7 @@ class _Stitching:
         self.runner.call_hook(f"before_{self.phase}_iter", **where)
         (sample,) = outputs = data_batch["data_samples"]
         tiling = Tiling.of(self.runner.cfg.tile)
-        _add(sample, predict_tiled(self._model, sample.img_path, tiling, self._batch_size))
+        add_result(sample, predict_tiled(self._model, sample.img_path, tiling, self._batch_size))
         self.evaluator.process(data_samples=outputs, data_batch=data_batch)
         self.runner.call_hook(f"after_{self.phase}_iter", **where, outputs=outputs)
 
@@ -57,7 +57,7 @@ class TiledTestLoop(_Stitching, TestLoop):
             super().run_iter(idx, data_batch)
 
 
-def _label_steps(pipeline: list[dict]) -> list[dict]:
+def label_steps(pipeline: list[dict]) -> list[dict]:
     """Masks are left out: the metric reads them as run lengths, not as image-sized arrays."""
     return [
         {**step, "with_mask": False} if step.get("with_mask") else step
@@ -66,7 +66,7 @@ def _label_steps(pipeline: list[dict]) -> list[dict]:
     ]
 
 
-def _add(sample: Any, result: Result) -> None:
+def add_result(sample: Any, result: Result) -> None:
     """Puts a result where the model's own `predict` would."""
     size = result.height, result.width
     sample.set_metainfo(dict(ori_shape=size, img_shape=size, scale_factor=(1.0, 1.0)))
@@ -75,7 +75,9 @@ def _add(sample: Any, result: Result) -> None:
         labels = labels if labels.dtype == np.uint8 else labels.astype(np.int32)
         sample.pred_sem_seg = PixelData(data=torch.from_numpy(labels)[None])
         return
-    assert isinstance(result, Detections)  # a classifier takes no tiles
+    if isinstance(result, Classification):
+        sample.pred_score = torch.from_numpy(result.scores)
+        return
     from ..openmmlab.det.masks import RleMasks
 
     arrays = dict(bboxes=result.boxes, scores=result.scores, labels=result.labels)

@@ -50,7 +50,7 @@ class TraceableDetector(Traceable):
             self.taps, self.settings = ("mask_probabilities",), dict(mask_threshold=threshold)
 
     def forward(
-        self, images: Tensor, score_thr: Tensor, max_dets: Tensor, min_proposals: Tensor
+        self, images: Any, score_thr: Tensor, max_dets: Tensor, min_proposals: Tensor
     ) -> tuple[Tensor, ...]:
         head, (batch, _, height, width) = self.model.roi_head, images.shape
         levels = self.levels(self.padded(self.normalised(images)))
@@ -234,7 +234,7 @@ def _limit(most: int) -> Tensor:
     return torch.tensor([most if most > 0 else 2**31 - 1])  # mmdet writes "all" as -1
 
 
-def _best(scores: Tensor, most: Any) -> tuple[Tensor, Tensor]:
+def _best(scores: Any, most: Any) -> tuple[Tensor, Tensor]:
     """Each row's highest scores in order, and their places."""
     return scores.topk(torch.min(most, scores.shape[1])[0], dim=1)
 

@@ -1,0 +1,165 @@
+"""`export --int8`: calibrating on the training split, and trying both files on val."""
+
+import copy
+import io
+import logging
+import random
+import statistics
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import onnx
+from mmengine.evaluator import Evaluator
+from mmengine.logging import MMLogger
+from mmengine.registry import DATASETS, DefaultScope
+
+from ..config.files import load_config
+from ..config.stored import stored_test_config
+from ..config.walk import innermost_dataset
+from ..inference.exported_model import ExportedModel
+from ..inference.inputs import Failure, open_image, still_of
+from ..inference.running import predict_tiled, predict_whole
+from ..options import EvaluateOptions
+from ..progress import tracked
+from ..results import Result
+from ..tasks import TASKS, task_for
+from ..tiles.grid import Tiling
+from ..training.isolation import isolated
+from ..training.remembered import recall
+from ..training.resolve import resolve_for_testing
+from ..training.scores import plain_scores
+from ..training.tiled_evaluation import add_result, label_steps
+from ..weights import published_config, read_checkpoint
+from .export import Trial
+from .quantization import quantize
+
+_log = logging.getLogger("swin_dense")
+
+CALIBRATION_IMAGES = 32
+_MOST_POINTS_LOST = 1
+
+
+def quantize_and_try(
+    model: onnx.ModelProto, options: EvaluateOptions
+) -> tuple[dict[str, Trial], tuple[str, ...]]:
+    """Changes `model`. Gives the trials of "fp32" and "int8", and the layers kept in fp32."""
+    checkpoint = options.checkpoint
+    options = replace(options, config=options.config or published_config(checkpoint))
+    # Metrics and pycocotools print their own tables.
+    with isolated(), TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
+        MMLogger.get_instance("export", log_level="ERROR")
+        val, metrics = _split(options, folder)
+        with _unlogged():  # or the dataset's problems would be listed again
+            train, _ = _split(replace(options, split="train"), folder)
+        files = {"fp32": _runnable(model, checkpoint)}
+        sizes = {"fp32": model.ByteSize()}
+        kept = quantize(model, _inputs(files["fp32"], train, CALIBRATION_IMAGES, "calibrating"))
+        files["int8"], sizes["int8"] = _runnable(model, checkpoint), model.ByteSize()
+        if (task := files["fp32"].task) == "backbone":
+            scores, seconds = _feature_errors(files, val)
+        else:
+            scores, seconds = _scores(files, val, metrics)
+            _warn_of_losses(task, **scores)
+    return {k: Trial(scores[k], sizes[k], statistics.median(seconds[k])) for k in files}, kept
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    before, _log.disabled = _log.disabled, True
+    try:
+        yield
+    finally:
+        _log.disabled = before
+
+
+def _runnable(model: onnx.ModelProto, checkpoint: Any) -> ExportedModel:
+    return ExportedModel(copy.deepcopy(model), Path(checkpoint), "cpu")
+
+
+def _split(options: EvaluateOptions, folder: str) -> tuple[Any, Any]:
+    """The dataset that `test` would read, and its metrics' config."""
+    checkpoint = read_checkpoint(options.checkpoint)
+    cfg = (
+        load_config(options.config) if options.config else stored_test_config(checkpoint, tta=False)
+    )
+    cfg.work_dir = folder
+    resolve_for_testing(cfg, recall(cfg, options, checkpoint), checkpoint)
+    task, dataset = task_for(cfg), innermost_dataset(cfg.test_dataloader)
+    if task.can_tile:  # and so its images may be huge
+        dataset["pipeline"] = label_steps(dataset["pipeline"])
+    DefaultScope.get_instance(f"export-{options.split}", scope_name=task.scope)
+    return DATASETS.build(dataset), cfg.test_evaluator
+
+
+def _inputs(model: ExportedModel, dataset: Any, most: int, label: str) -> Iterator[np.ndarray]:
+    """Images spread over the split as the network gets them, or else tiles of them."""
+    count, tiles = most if model.tile else min(most, len(dataset)), random.Random(0)
+    for number in tracked(range(count), label, count):
+        path = dataset.get_data_info(number * len(dataset) // count)["img_path"]
+        image = open_image(still_of(path), model)
+        rows, columns = (slice(0, side) for side in image.size)
+        if model.tile:
+            rows, columns = tiles.choice(Tiling.of(model.tile).windows(image.size))
+        pixels, _ = image.read(rows)
+        yield model.prepare(pixels[:, columns], native_size=bool(model.tile)).data[None]
+
+
+def _scores(files: dict[str, ExportedModel], dataset: Any, metrics: Any) -> tuple[dict, dict]:
+    """Each file's scores, and its seconds for each image. They take turns."""
+    evaluators, seconds = {name: Evaluator(metrics) for name in files}, defaultdict(list)
+    for evaluator in evaluators.values():
+        evaluator.dataset_meta = dataset.metainfo
+    for number in tracked(range(len(dataset)), "scoring", len(dataset)):
+        for name, model in files.items():
+            sample, start = dataset[number]["data_samples"], time.perf_counter()
+            result = _predicted(model, sample.img_path)
+            seconds[name].append(time.perf_counter() - start)
+            add_result(sample, result)
+            evaluators[name].process([sample])
+    return {k: plain_scores(each.evaluate(len(dataset))) for k, each in evaluators.items()}, seconds
+
+
+def _predicted(model: ExportedModel, path: str) -> Result:
+    if model.tile:
+        return predict_tiled(model, path, Tiling.of(model.tile))
+    (result,) = predict_whole(model, [still_of(path)], 1, False)
+    if isinstance(result, Failure):
+        raise result.error
+    return result
+
+
+def _feature_errors(files: dict[str, ExportedModel], dataset: Any) -> tuple[dict, dict]:
+    """A backbone has no score: each level's distance from fp32, as a share of its norm."""
+    errors, seconds = defaultdict(list), defaultdict(list)
+    for images in _inputs(files["fp32"], dataset, CALIBRATION_IMAGES, "comparing"):
+        levels = {}
+        for name, model in files.items():
+            start = time.perf_counter()
+            levels[name] = model.outputs(images)
+            seconds[name].append(time.perf_counter() - start)
+        for key, exact in levels["fp32"].items():
+            gap = np.linalg.norm(levels["int8"][key] - exact) / np.linalg.norm(exact)
+            errors[f"{key} error"].append(float(gap))
+    means = {key: statistics.mean(values) for key, values in errors.items()}
+    return {"fp32": dict.fromkeys(means, 0.0), "int8": means}, seconds
+
+
+def _warn_of_losses(task: str, fp32: dict[str, float], int8: dict[str, float]) -> None:
+    points = 100 if TASKS[task].decimals > 2 else 1  # COCO's scores are fractions
+    lost = {
+        name: points * (fp32[key] - int8.get(key, 0))
+        for key, name in TASKS[task].headlines.items()
+        if key in fp32
+    }
+    if much := [f"{x:.1f} of {name}" for name, x in lost.items() if x > _MOST_POINTS_LOST]:
+        _log.warning(
+            f"int8 loses more than a point on val: {', '.join(much)}. Where that matters, export "
+            "in fp32."
+        )

@@ -7,6 +7,7 @@ regularisation. As the run grows, both return towards the config's own.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from mmengine.config import Config
 
@@ -78,6 +79,13 @@ def _scales_are_free(cfg: Config, is_set: IsSet) -> bool:
     return not (is_set(_PIPELINE) or pads_to_its_crop)
 
 
+def _stages(value: Any, key: str) -> list[tuple[str, dict]]:
+    """One setting, or a cascade's list of them, each with its dotted key."""
+    if isinstance(value, list):
+        return [(f"{key}.{index}", stage) for index, stage in enumerate(value)]
+    return [(key, value)] if value else []
+
+
 def _adapt_detector(cfg: Config, regularisation: float, is_set: IsSet) -> None:
     pipeline = innermost_dataset(cfg.train_dataloader)["pipeline"]
     scale = test_scale(cfg)
@@ -89,17 +97,22 @@ def _adapt_detector(cfg: Config, regularisation: float, is_set: IsSet) -> None:
         pipeline[pipeline.index(geometric[0])] = dict(
             type="RandomResize", scale=scale, ratio_range=ratios, keep_ratio=True
         )
-    if _matches_queries(cfg) or is_set("model.roi_head", "model.train_cfg"):
+    roi_head = cfg.model.get("roi_head")
+    if not roi_head or _matches_queries(cfg):
         return
     # Nearly all sampled RoIs are background, which is learnt within a few steps. Boxes and masks
     # are not, so they get a larger share of the gradient.
-    for stage in as_list((cfg.model.get("train_cfg") or {}).get("rcnn")):
-        stage["sampler"]["num"] = min(stage["sampler"]["num"], 256)
-    for head in nodes(cfg.model.get("roi_head")):
-        for loss in ("loss_bbox", "loss_mask"):
-            if (head.get(loss) or {}).get("loss_weight") == 1:
+    for key, stage in _stages(
+        (cfg.model.get("train_cfg") or {}).get("rcnn"), "model.train_cfg.rcnn"
+    ):
+        if not is_set(f"{key}.sampler.num"):
+            stage["sampler"]["num"] = min(stage["sampler"]["num"], 256)
+    for name, loss in (("bbox_head", "loss_bbox"), ("mask_head", "loss_mask")):
+        for key, head in _stages(roi_head.get(name), f"model.roi_head.{name}"):
+            weight = (head.get(loss) or {}).get("loss_weight")
+            if weight == 1 and not is_set(f"{key}.{loss}.loss_weight"):
                 head[loss]["loss_weight"] = 2.0
-    if cfg.model.get("roi_head", {}).get("mask_head") and not is_set("optim_wrapper"):
+    if roi_head.get("mask_head") and not is_set("optim_wrapper.paramwise_cfg"):
         keys = cfg.optim_wrapper.setdefault("paramwise_cfg", {}).setdefault("custom_keys", {})
         keys["roi_head.mask_head"] = dict(lr_mult=2.0)
 

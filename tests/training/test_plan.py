@@ -71,6 +71,16 @@ def test_the_recipe_leaves_what_the_user_has_set(resolved):
     assert cfg.optim_wrapper.clip_grad.max_norm == 5
 
 
+def test_one_setting_of_a_head_leaves_the_rest_of_the_recipe(resolved):
+    mine = {"model.roi_head.mask_head.loss_mask.loss_weight": 1.0}
+    model = resolved(MASK_RCNN, iters=8, cfg_options=mine).model
+    assert model.roi_head.mask_head.loss_mask.loss_weight == 1
+    assert model.roi_head.bbox_head.loss_bbox.loss_weight == 2
+    mine = {"model.train_cfg.rcnn.1.sampler.num": 512}
+    model = resolved("cascade_mask_rcnn_swin_t_coco", iters=8, cfg_options=mine).model
+    assert [stage.sampler.num for stage in model.train_cfg.rcnn] == [256, 512, 256]
+
+
 def test_longer_runs_return_towards_the_paper(resolved):
     short, long = (resolved(UPERNET, epochs=epochs) for epochs in (10, 1000))
     assert (short.model.backbone.drop_path_rate, long.model.backbone.drop_path_rate) == (0, 0.3)

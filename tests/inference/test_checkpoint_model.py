@@ -41,6 +41,15 @@ def binary():
     return cfg
 
 
+def centre(classifier, axes, model, packed):
+    """Gives each class a mean logit of 0 on this image."""
+    logits = []
+    hook = classifier.register_forward_hook(lambda *call: logits.append(call[2]))
+    model.test_step(pseudo_collate([packed]))
+    classifier.bias -= logits[-1].mean(dim=axes)
+    hook.remove()
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -58,15 +67,14 @@ def test_other_segmentors_predict_what_mmseg_does(name, tmp_path):
         torch.nn.init.kaiming_normal_(weight)  # or one class wins everywhere
     packed = CheckpointModel(model, cfg, CLASSES).prepare(photo(), native_size=False).data
     if "ocrnet" in name:  # where it still would
-        logits = []
-        last = model.decode_head[-1].conv_seg
-        hook = last.register_forward_hook(lambda *call: logits.append(call[2]))
-        model.test_step(pseudo_collate([packed]))
-        last.bias -= logits[0].mean(dim=(0, 2, 3))
-        hook.remove()
+        centre(model.decode_head[-1].conv_seg, (0, 2, 3), model, packed)
+    elif "point_rend" in name:
+        centre(model.decode_head[0].conv_seg, (0, 2, 3), model, packed)
+    elif "mask2former" in name:
+        centre(model.decode_head.cls_embed, (0, 1), model, packed)
     (sample,) = model.test_step(pseudo_collate([packed]))
     expected = sample.pred_sem_seg.data[0].numpy()
-    assert len(np.unique(expected)) > 1
+    assert np.mean(expected == expected[0, 0]) < 0.99
 
     path = save(cfg, tmp_path / "model.pth", model)
     save_config(cfg, tmp_path / "config.py")

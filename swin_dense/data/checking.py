@@ -14,7 +14,7 @@ from ..messages import option
 from .checks.advice import small_objects_warning, typical_sizes
 from .description import CLASSIFICATION, DETECTION, MAX_CLASSES, Dataset, Sample, count_classes
 from .folder import Folder, PathLike
-from .inspection import inspect_dataset
+from .inspection import inspect_dataset, paused_collector
 from .problems import ERROR, Problem
 
 _SMALL, _LARGE = 32**2, 96**2  # COCO's bounds on an object's area
@@ -64,6 +64,7 @@ class CheckResult:
         return "\n\n".join([self._overview, *map(str, self.problems), verdict]).lstrip()
 
 
+@paused_collector()
 def check(
     data: PathLike | None = None,
     *,

@@ -67,8 +67,8 @@ class Folder:
         path = absolute(data) if data else None
         self.chosen = path if path and path.is_file() else None
         root = _root_of(path) if path else None
-        self.images_path, image_places = _named_places("images", images, root)
-        self.labels_path, label_places = _named_places("labels", labels, root)
+        self.images_path, image_places = _named_places("images", images, root, path)
+        self.labels_path, label_places = _named_places("labels", labels, root, path)
         label_places = label_places or ([self.chosen] if self.chosen else [])
         self.settled = bool(label_places)  # the user has said which files are the labels
         if not (first := self.labels_path or self.images_path or root):
@@ -160,7 +160,8 @@ class Folder:
         tail = [fold(part) for part in parts]
         found = self._by_tail.get(tuple(tail[-2:])) if len(tail) > 1 else None
         if not found:
-            named = self._by_tail.get((tail[-1],)) or self._by_tail.get((unquote(tail[-1]),), [])
+            named = self._by_tail.get((tail[-1],)) or self._by_tail.get((unquote(tail[-1]),))
+            named = named or self._by_stem.get(tail[-1], [])  # as CVAT names a video's frames
             found = self.in_split(named, split) or (named if anywhere else [])
         if len(found) > 1:
             found = self._nearest(found, parts, label_file, split)
@@ -236,6 +237,13 @@ class Folder:
         return dict(index)
 
     @cached_property
+    def _by_stem(self) -> dict[str, list[Path]]:
+        index = defaultdict(list)
+        for image in self.images:
+            index[fold(image.stem)].append(image)
+        return dict(index)
+
+    @cached_property
     def _splits_with_images(self) -> set[str]:
         return set(filter(None, map(self.split_of, self.images)))
 
@@ -262,12 +270,12 @@ def _images(files: list[Path]) -> list[Path]:
 
 
 def _named_places(
-    name: str, given: PathLike | None, root: Path | None
+    name: str, given: PathLike | None, root: Path | None, data: Path | None
 ) -> tuple[Path | None, list[Path]]:
-    """A path or pattern made absolute, from here or from `root`, and what it stands for."""
+    """A path or pattern made absolute, from here, `root` or `data`, and what it stands for."""
     if not given:
         return None, []
-    for path in map(absolute, [given, root / given] if root else [given]):
+    for path in map(absolute, [given, *(top / given for top in (root, data) if top)]):
         if path.exists():
             inside = root and path.is_relative_to(root)
             return path, _in_every_split(path, root) if root and inside else [path]

@@ -76,6 +76,10 @@ def shows_pictures(folder: str) -> bool:
     return bool(said & _PICTURE_WORDS or (said & {"vis", "npy"} and holds_labels(folder)))
 
 
+def says_unlabelled(folder: str) -> bool:
+    return not {"unlabeled", "unlabelled", "unannotated"}.isdisjoint(words(folder))
+
+
 def is_total(name: str) -> bool:
     """The label of a spreadsheet's last row."""
     return bool(re.fullmatch(r"((grand |sub ?)?totals?|sum)( .*)?:?", loose(name)))

@@ -24,7 +24,6 @@ from .description import (
     SEGMENTATION,
     Dataset,
     Sample,
-    most_objects,
     spread,
 )
 from .folder import Folder, PathLike
@@ -62,7 +61,6 @@ class Prepared:
     pixel_type: str  # "uint8", "uint16" or "float32"
     mean: list[float] | None  # for each channel, in the pixels' units; None for ordinary photos
     std: list[float] | None
-    max_objects: int
     class_counts: list[int]  # in the first split: pixels for segmentation, else objects or images
     sizes: TypicalSizes
     images: str | None  # what `images` and `labels` said, made absolute
@@ -128,7 +126,6 @@ def prepare(
         pixel_type=dataset.pixel_type,
         mean=mean,
         std=std,
-        max_objects=most_objects(dataset.samples),
         class_counts=_class_counts(dataset, first),
         sizes=typical_sizes(dataset),
         images=str(folder.images_path) if images else None,

@@ -11,8 +11,8 @@ from os.path import commonprefix
 
 from ..errors import DataError
 from ..messages import option
-from .description import CLASSIFICATION, TRAIN, VAL, Dataset, Sample
-from .names import fold, split_named
+from .description import CLASSIFICATION, TEST, TRAIN, VAL, Dataset, Sample
+from .names import fold, split_named, words
 from .problems import ERROR, NOTE, WARNING, Kind, Problems
 
 VAL_SHARE = 0.2
@@ -28,12 +28,19 @@ _PIECE = re.compile(
 _CORNERS = re.compile(r"_(\d+)_(\d+)_(\d+)_(\d+)$")  # SAHI's x0, y0, x1, y1
 _GRID = re.compile(r"[-_](\d+)[-_](\d+)$")
 _LEAST_STRIDE = 16  # pixels
+_LONGEST_STRIP = 8  # slices in a single row or column
 _MOST_TRIES = 40  # photos that are tried for each class that a side lacks
 
 _ON_BOTH_SIDES = Kind(
     WARNING,
     "Images named as slices or copies of a photo that is also in train, which flatters the scores",
     "Keep all pieces of a photo in one split.",
+)
+_SHORT_SPLITS = {"tr": TRAIN, "ts": TEST, "te": TEST}
+_HELD_OUT = Kind(
+    WARNING,
+    "Images whose names suggest a val or test split, and which are mixed with train",
+    "To hold them out, move them into a folder called val or test, or list them in val.txt.",
 )
 
 
@@ -62,6 +69,7 @@ def make_val(dataset: Dataset, problems: Problems, *, legacy: bool = False) -> N
             summary = "There are too few labelled images to set one aside for validation"
             problems.say(ERROR, summary, "Label at least two different images.")
         return
+    _note_held_out_names(train, problems)
     for sample in splits.get(VAL, []):
         sample.split = "unlabelled"
     for sample in val:
@@ -75,11 +83,23 @@ def make_val(dataset: Dataset, problems: Problems, *, legacy: bool = False) -> N
     )
 
 
+def _note_held_out_names(train: list[Sample], problems: Problems) -> None:
+    """As in `train_1.png` with `test_1.png`, or `imagesTr` with `imagesTs`."""
+    named = defaultdict(list)
+    for sample in train:
+        above, name = sample.image.parent.name, sample.image.stem
+        ending = _SHORT_SPLITS.get("".join(words(above)[-1:]))
+        named[ending or (not name[0].isdigit() and split_named(name))].append(sample)
+    for sample in named[VAL] + named[TEST] if named[TRAIN] else ():
+        problems.add(_HELD_OUT, sample)
+
+
 def require_train(dataset: Dataset, problems: Problems) -> None:
-    if TRAIN not in (splits := dataset.splits()):
+    splits = [name for name, own in dataset.splits().items() if name != TRAIN or own[0].labelled]
+    if TRAIN not in splits:
         problems.say(
             ERROR,
-            f"There is no train split, only {' and '.join(splits)}",
+            f"There is no labelled train split, only {' and '.join(splits)}",
             "It can be tested as it is. To train, add labelled images in a folder or file "
             "whose name has the word `train`.",
         )
@@ -138,6 +158,8 @@ def _photo_names(samples: list[Sample]) -> dict[Sample, str]:
         # Two numbers are a place in a photo if they fill most of a grid, or are pixel offsets.
         rows, columns = {cell[1] for cell in cells}, {cell[2] for cell in cells}
         fills = max(min(rows), min(columns)) <= 1 and len(cells) > len(rows) * len(columns) / 2
+        if min(len(rows), len(columns)) == 1 and len(cells) > _LONGEST_STRIP:
+            continue  # numbered images with one ending, such as nnU-Net's `case_007_0000`
         if len(cells) > 1 and (fills or math.gcd(*rows, *columns) >= _LEAST_STRIDE):
             names.update((sample, name) for sample, _, _ in cells)
     return names

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 
 from . import rle
 from .channels import has_opaque_alpha
@@ -71,7 +73,7 @@ def _probe_ordinary(path: Path, max_pixels: int, thorough: bool) -> ImageFacts |
         (width, height), channels = image.size, len(image.mode)
         if image.format in ("JPEG", "MPO"):
             orientation = orientation_of(image) if image.info.keys() & _ORIENTED_BY else 1
-            if thorough or not _ends_as_jpeg(path):
+            if thorough or not _ends_as_jpeg(image):
                 image.draft(None, (1, 1))  # every coefficient is read, at an eighth of the size
                 image.load()
         elif image.format == "PNG" and not thorough and not is_deep_png(path):
@@ -84,10 +86,10 @@ def _probe_ordinary(path: Path, max_pixels: int, thorough: bool) -> ImageFacts |
     return ImageFacts(*_upright(width, height, orientation), channels=channels, pixel_type="uint8")
 
 
-def _ends_as_jpeg(path: Path) -> bool:
-    with path.open("rb", buffering=0) as file:
-        file.seek(-len(_JPEG_END), os.SEEK_END)
-        return file.read() == _JPEG_END
+def _ends_as_jpeg(image: Image.Image) -> bool:
+    assert isinstance(image, JpegImageFile) and image.fp
+    image.fp.seek(-len(_JPEG_END), os.SEEK_END)
+    return image.fp.read(len(_JPEG_END)) == _JPEG_END
 
 
 def _upright(width: int, height: int, orientation: int) -> tuple[int, int, int]:

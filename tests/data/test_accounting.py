@@ -138,6 +138,13 @@ def test_harmless_extras_are_named(tmp_path, more, said):
         {"a/p{n}.jpg": photo, "b/q{n}.jpg": photo, "y/p{n}.npy": ""},
         {"a/{n}.jpg": photo, "b/1{n}.jpg": photo, "train.csv": rows("id,label", "{n},cat")},
         {"a/p{n}.tif": photo, "b/q{n}.tif": photo, "x.json": dict(type="FeatureCollection")},
+        {"a/p{n}.tif": photo, "b/q{n}.tif": photo, "a/p{n}.roi": "Iout"},
+        {"a/p{n}.jpg": photo, "b/q{n}.jpg": photo, "labels.xlsx": "PK"},
+        {"a/p{n}.jpg": photo, "b/q{n}.jpg": photo, "faces_gt.txt": "a/p0.jpg\n1\n4 3 12 14"},
+        {"a/p{n}.jpg": photo, "b/q{n}.jpg": photo, "c/r{n}.HEIC": "ftyp"},
+        {"a/p{n}.jpg": photo, "unlabeled/q{n}.jpg": photo},
+        {"colour/cat/p{n}.jpg": photo, "grey/cat/p{n}.jpg": photo}
+        | {"colour/dog/q{n}.jpg": photo, "grey/dog/q{n}.jpg": photo},
     ],
 )
 def test_folders_are_classes_only_where_nothing_looks_like_a_label(tmp_path, files):
@@ -153,6 +160,7 @@ def test_folders_are_classes_only_where_nothing_looks_like_a_label(tmp_path, fil
     [
         (["cat", "dog"], photo, {"LICENSE.txt": rows("", "cat/{n}.png CC-BY by its author")}),
         (["cat", "dog"], photo, {"list.csv": rows("file,label", "{n}.png,dog")}),
+        (["cat", "dog"], photo, {"cat/{n}.xmp": "<x/>", "labels.json": {0: "cat", 1: "dog"}}),
         (["mask", "no_mask"], photo, {}),
         (["gloves", "hats", "masks"], photo, {}),
         (["0", "1"], binary, {}),
@@ -162,6 +170,31 @@ def test_folders_are_classes_only_where_nothing_looks_like_a_label(tmp_path, fil
 def test_classes_that_only_resemble_labels(tmp_path, classes, content, more):
     root = lay_out(tmp_path, {f"{name}/{{n}}.png": content for name in classes} | more)
     assert summary(check(root))[0] == classes
+
+
+@pytest.mark.parametrize("above", ["{split}_set", "seg_{split}/seg_{split}", "data/{split}"])
+def test_folders_above_the_classes_are_no_classes(tmp_path, above):
+    files = {f"{above}/{name}/{{n}}.png": photo for name in ("cat", "dog")} | {"README": ""}
+    result = check(root := lay_out(tmp_path, files))
+    result = result if result.ok else check(root, **offered(result)[0])
+    assert summary(result) == (["cat", "dog"], dict(train=8, val=4))
+
+
+def test_a_train_folder_without_masks_is_not_trained_on(tmp_path):
+    files = {"train/g{n}.png": photo, "test/p{n}.png": photo, "masks/p{n}.png": binary}
+    assert "no labelled train split" in str(check(lay_out(tmp_path, files)))
+
+
+def test_lists_may_name_the_folders_of_sequences(tmp_path):
+    files = {"ImageSets/2017/train.txt": "bear", "ImageSets/2017/val.txt": "bus"}
+    for name in ("bear", "bus"):
+        files |= {f"JPEGImages/{name}/{{n}}.jpg": photo, f"Annotations/{name}/{{n}}.png": binary}
+    assert summary(check(lay_out(tmp_path, files)))[1] == dict(train=6, val=6)
+
+
+def test_names_that_suggest_a_split_are_named(tmp_path):
+    files = {"{split}_{n}.png": photo, "{split}_{n}_mask.png": binary}
+    assert "mixed with train: 2." in str(check(lay_out(tmp_path, files)))
 
 
 @pytest.mark.parametrize(
@@ -210,20 +243,29 @@ def test_masks_that_number_their_objects(tmp_path, ids):
     assert sum(split.instances for split in found.splits.values()) == 9
 
 
-def test_class_masks_give_numbered_objects_their_classes(tmp_path):
+@pytest.mark.parametrize(
+    ("values", "listed"),
+    [
+        ([0, 2, 1], {"classes.txt": "background\ncat\ndog"}),
+        (
+            [[0, 0, 0], [9, 99, 9], [99, 9, 9]],
+            {"labelmap.txt": "background:0,0,0::\ncat:99,9,9::\ndog:9,99,9::"},
+        ),
+    ],
+)
+def test_class_masks_give_numbered_objects_their_classes(tmp_path, values, listed):
     files = {
         "SegmentationObject/p{n}.png": numbered,
-        "SegmentationClass/p{n}.png": lambda n: np.uint8([0, 2, 1])[numbered(n)],
-        "classes.txt": "background\ncat\ndog",
+        "SegmentationClass/p{n}.png": lambda n: np.uint8(values)[numbered(n)],
     }
-    found = check(lay_out(tmp_path, IMAGES | files), task="detection")
+    found = check(lay_out(tmp_path, IMAGES | files | listed), task="detection")
     counts = [split.per_class for split in found.splits.values()]
     assert {name: sum(each[name] for each in counts) for name in found.classes} == dict(
         cat=3, dog=6
     )
 
 
-@pytest.mark.parametrize("mask", [three_classes, blurred])
+@pytest.mark.parametrize("mask", [three_classes, blurred, lambda n: binary(n, 19) + 7])
 def test_masks_of_classes_are_not_taken_for_objects(tmp_path, mask):
     result = check(lay_out(tmp_path, IMAGES | {"masks/p{n}.png": mask}), task="detection")
     assert not result.ok and "a class for each pixel" in str(result)

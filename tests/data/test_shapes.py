@@ -109,6 +109,7 @@ def test_cvats_brush_masks_groups_and_layers(tmp_path):
 
 BOX = dict(x=12.5, y=12.5, width=25, height=25)
 MINIMAL = [BOX | SIZE | dict(rectanglelabels=["cat"])]
+CAT = '<box label="cat" xtl="12" ytl="8" xbr="36" ybr="24">{}</box>'
 RECT = dict(name="rect", x=12, y=8, width=24, height=16)
 VIA_ROW = 'p{n}.jpg,"{{""name"":""rect"",""x"":12,""y"":8,""width"":24,""height"":16}}",'
 
@@ -118,6 +119,20 @@ VIA_ROW = 'p{n}.jpg,"{{""name"":""rect"",""x"":12,""y"":8,""width"":24,""height"
     [
         label_studio(BOX, dict(labels=["cat"])),
         {"a.json": [dict(image=f"/data/local-files/?d=x%5Cp{n}.jpg", b=MINIMAL) for n in range(6)]},
+        label_studio(BOX, dict(choices=["cat"])),
+        {
+            "a.json": [
+                dict(id=n % 6, image=f"p{n % 6}.jpg", b=[MINIMAL[0] | dict(x=12.5 * (n > 5))])
+                for n in range(12)
+            ]
+        },
+        {
+            "tasks/{n}.json": lambda n: dict(
+                result=[dict(value=MINIMAL[0], **SIZE)],
+                task=dict(id=n, data=dict(image=f"s3://b/p{n}.jpg")),
+            )
+        },
+        {"a.xml": cvat(CAT.format(""))["annotations.xml"].replace(".jpg", "")},  # a video's frames
         via(RECT, animal=dict(cat=True)),
         via(RECT, label="cat", quality="good"),
         via(RECT, name="Tom", type="cat") | {"classes.txt": "cat"},
@@ -156,6 +171,16 @@ def test_a_table_with_splits_empty_images_and_a_sum(tmp_path):
     [
         ({"a.json": coco(keypoints=[1, 1, 2])}, "keypoints, which are not learned"),
         ({"a.json": coco(angle=30)}, "`angle`"),
+        ({"a.json": coco(rbbox=[1, 1, 9, 9, 30])}, "`rbbox`"),
+        ({"a.json": coco(bbox_mode=0)}, "`bbox_mode`"),
+        (cvat(CAT.format('<attribute name="Angle">30</attribute>')), "the attribute `Angle`"),
+        (label_studio(BOX), "Regions without a label"),
+        (labelme(square("Background", 0, 40)), "cuts no hole"),
+        (table("image,xmin,ymin,xmax,ymax,score", "p{n}.jpg,1,1,9,9,.3"), "a.csv: score"),
+        (
+            table("image,xmin,ymin,xmax,ymax,split", "p{n}.jpg,1,1,9,9,dev"),
+            "`dev` is read as train",
+        ),
         ({"p{n}.xml": voc("<rotation>30</rotation>")}, "<rotation>"),
         ({"labels/p{n}.txt": "0 .5 .5 .2 .2 45"}, "a sixth number"),
         (labelme(square("a", 0, 40, rotation=30)), "`rotation`"),
@@ -178,11 +203,28 @@ def test_what_is_not_applied_is_named(tmp_path, labels, said):
         (label_studio(dict(rle=[1], brushlabels=["a"])), "brush masks"),
         (via(RECT, name="Tom", type="cat"), "attributes name, type"),
         (table("image,xmin,ymin,xmax,ymax", "p{n}.jpg,30,30,9,9"), "width and height?"),
+        (table("image,x,y,w,h", "p{n}.jpg,80,50,24,20"), "may be a box's centre"),
+        (table("image,x,y,w,h", "p{n}.jpg,.25,.25,.25,.25"), "may be a box's centre"),
+        (
+            table("image,class,x,y,w,h", "p{n}.jpg,2,1,1,9,9") | {"classes.txt": "a\nb"},
+            "no class 2",
+        ),
+        (table("image,x,y,w,h", "q{n}.jpg,1,1,9,9"), "6 images that are missing, such as q0.jpg"),
     ],
 )
 def test_what_cannot_be_read_stops(tmp_path, labels, said):
     result = check(lay_out(tmp_path, IMAGES | labels))
     assert not result.ok and said in str(result)
+
+
+def test_label_studios_shapes_with_one_id_and_renamed_uploads(tmp_path):
+    labels = label_studio(BOX, BOX | dict(x=50))
+    for n, task in enumerate(labels["a.json"]):
+        task["data"]["image"] = f"/data/upload/1/0a1b2c3d-my_photo_{n}.jpg"
+    dataset = read(lay_out(tmp_path, {"my photo ({n}).jpg": photo} | labels))[0]
+    assert [[each.box[0] for each in sample.instances] for sample in dataset.samples] == [
+        [12, 48]
+    ] * 6
 
 
 POSE = "0 .25 .25 .25 .25 "
@@ -210,6 +252,17 @@ def test_coco_entries_for_one_file_are_merged(tmp_path):
     content["annotations"] += second["annotations"]
     dataset, problems = read(lay_out(tmp_path, IMAGES | {"a.json": content}))
     assert [len(sample.instances) for sample in dataset.samples] == [2] * 6 and "merged" in problems
+
+
+def test_cvats_cityscapes_export_has_its_own_classes(tmp_path):
+    files = {
+        "imgsFine/leftImg8bit/default/p{n}_leftImg8bit.png": photo,
+        "gtFine/default/p{n}_gtFine_labelIds.png": lambda n: binary(n, 7),
+        "label_colors.txt": rows("", "{n} 0 9 c{n}", range(8)),
+    }
+    classes, found = label_maps(root := lay_out(tmp_path, files))
+    assert classes[found["p0_leftImg8bit"][20, 30]] == "c7"
+    assert "lacks the files *_instanceIds.png" in str(check(root, task="detection"))
 
 
 def test_cityscapes(tmp_path):

@@ -58,6 +58,11 @@ def test_pieces_of_a_photo_stay_together(name):
     assert val and train.isdisjoint(val)
 
 
+def test_numbered_images_with_one_ending_are_no_slices():
+    _, val = sides({f"{organ}_{n:03}_0000": "a" for organ in ("liver", "lung") for n in range(20)})
+    assert {stem.split("_")[0] for stem in val} == {"liver", "lung"}
+
+
 def test_a_stated_split_that_parts_a_photo_is_named():
     dataset = dataset_of({f"field{n}_tile{k}": "a" for n in range(3) for k in range(2)})
     dataset.samples[0].split = "val"

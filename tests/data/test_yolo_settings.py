@@ -3,7 +3,7 @@
 import pytest
 
 from swin_dense.data import prepare
-from tests.data.layouts import check, lay_out, photo, rows, summary
+from tests.data.layouts import binary, check, lay_out, photo, rows, summary
 
 BOX = "0 0.5 0.5 0.25 0.25"
 FILES = {
@@ -15,6 +15,7 @@ FILES = {
     "labels/rejected/r{n}.txt": BOX,
     "images/empty/e{n}.jpg@0-2": photo,
     "some.txt": rows("", "./images/a/p{n}.jpg", range(3)),
+    "labels_old/a/p{n}.txt@0-3": "0 0.1 0.1 0.1 0.1",
     "broken.yaml": "lr: [1",
 }
 SPLITS = "train: images/a\nval: images/b\n"
@@ -28,6 +29,7 @@ SPLITS = "train: images/a\nval: images/b\n"
         (SPLITS, ["0"], 4),
         ("train: some.txt\nval: images/b\nnames: [cat]", ["cat"], 3),
         ("train: [some.txt, images/empty]\nvalidation: [images/b]\nnames: [cat]", ["cat"], 6),
+        ("train: [images/a, images/b]\nval: images/b\nnames: [cat]", ["cat"], 4),
         ("train: ../images/a\nval: ../images/b\ntest: ../images/c\nnames: [cat]", ["cat"], 4),
     ],
 )
@@ -61,6 +63,14 @@ def test_a_mistyped_split_stops(tmp_path, typo):
     assert not result.ok and "images/typo" in str(result)
 
 
+def test_masks_follow_it_too(tmp_path):
+    files = {name: content for name, content in FILES.items() if name.startswith("images")}
+    files |= {name.replace("images", "masks").replace("jpg", "png"): binary for name in files}
+    assert summary(check(lay_out(tmp_path, files | {"data.yaml": SPLITS})))[1] == dict(
+        train=4, val=2
+    )
+
+
 def test_lists_that_autosplit_wrote(tmp_path):
     files = {"images/p{n}.jpg": photo, "labels/p{n}.txt": BOX}
     for split, numbers in dict(train=range(3), val=range(3, 6)).items():
@@ -69,6 +79,7 @@ def test_lists_that_autosplit_wrote(tmp_path):
 
 
 def test_a_run_of_the_first_release_keeps_its_images(tmp_path):
-    root = lay_out(tmp_path, FILES | {"data.yaml": "train: some.txt\nval: images/b\nnames: [cat]"})
+    files = {name: content for name, content in FILES.items() if "old" not in name}
+    root = lay_out(tmp_path, files | {"data.yaml": "train: some.txt\nval: images/b\nnames: [cat]"})
     data = prepare(root, "detection", tmp_path / "out", legacy=True)
     assert {name: split.images for name, split in data.splits.items()} == dict(train=2, val=1)

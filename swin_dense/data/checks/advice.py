@@ -20,7 +20,7 @@ from ..description import (
 )
 from ..label_maps import label_map_record, read_label_map
 from ..mask_content import region_areas
-from ..names import loose, words
+from ..names import BACKGROUND, loose, words
 from ..problems import ERROR, WARNING, Kind, Problem, Problems, listing
 
 _DEFAULT_MAX_DETS = 100
@@ -123,6 +123,9 @@ def suggest_options(dataset: Dataset, problems: Problems) -> None:
     if sided := [name for name in dataset.classes if _has_a_side(name)]:
         summary = f"Classes with a left and a right that mirroring would swap: {listing(sided, 4)}"
         problems.add(Kind(WARNING, summary, f"Train with {option('no_flip', True)}.", "no_flip"))
+    if dataset.task == DETECTION and BACKGROUND in spellings:
+        summary = f"`{spellings[BACKGROUND][0]}` is a class of objects, and cuts no hole in others"
+        problems.say(WARNING, summary, "If it is meant to, export the masks, or COCO's RLE.")
     most = most_objects(dataset.samples)
     if dataset.task == DETECTION and most > _DEFAULT_MAX_DETS:
         summary = f"An image has {most:,} objects; only {_DEFAULT_MAX_DETS} are found and scored"

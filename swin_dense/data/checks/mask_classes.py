@@ -95,12 +95,11 @@ def _by_value(keys: set[Key], problems: Problems) -> tuple[list[str], dict[Key, 
     void = keys & (set(_VOID) - ({255} if spread_out else set()))
     classes = sorted(keys - void, key=lambda key: (isinstance(key, str), key))
     ignored = f"; {listing(sorted(map(str, void)))} is ignored" if void else ""
-    problems.say(
-        WARNING,
-        f"There is no class list, so each value in the masks is a class: {listing(classes)}"
-        + ignored,
-        _NAME_THEM,
-    )
+    if keys:
+        summary = (
+            f"There is no class list, so each value in the masks is a class: {listing(classes)}"
+        )
+        problems.say(WARNING, summary + ignored, _NAME_THEM)
     return [str(key) for key in classes], {**dict.fromkeys(void), **{k: str(k) for k in classes}}
 
 

@@ -67,7 +67,7 @@ def check_box_convention(samples: list[Sample], problems: Problems) -> None:
         for instance in sample.instances
         if instance.box and not instance.outline and not sample.relative
     ]
-    if boxes and all(max(box) <= 1 and min(box[2:]) < 1 for box, _ in boxes):
+    if all(max(box) <= 1 for box, _ in boxes) and any(min(box[2:]) < 1 for box, _ in boxes):
         problems.add(_FRACTIONS)
     elif all(x < w <= size[0] and y < h <= size[1] for (x, y, w, h), size in boxes):
         outside = sum(x + w > size[0] + 1 or y + h > size[1] + 1 for (x, y, w, h), size in boxes)

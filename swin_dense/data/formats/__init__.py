@@ -4,6 +4,7 @@ A reader returns a `Dataset`, or None if it finds nothing, and adds to `folder.e
 that it understands besides its samples' own.
 """
 
+import os
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -224,4 +225,8 @@ def _without_labels(folder: Folder, task: str | None, labels_needed: bool) -> Da
             "A mask must share a part of its name with its image. To say which files are which, "
             f"give {option('images')} and {option('labels')}."
         )
+        places = {image.parent for image in folder.images}
+        if len(places) > 1 and (top := Path(os.path.commonpath(places))) not in folder.tops:
+            command = folder.command(labels=top, task=CLASSIFICATION)
+            lines.append(f"If the folders in {folder.name(top)} are classes:\n  {command}")
     raise DataError("\n".join(lines))

@@ -8,7 +8,7 @@ from ...errors import DataError
 from ..description import TEST, VAL, Dataset, Sample
 from ..folder import Folder
 from ..mask_content import MASK, look_at_some
-from ..names import fold, holds_labels, shows_pictures, split_named, words
+from ..names import fold, holds_labels, says_unlabelled, shows_pictures, split_named
 from ..problems import NOTE, WARNING, Kind
 from .choices import is_many, path_for
 from .unread import Unread, find_unread, image_stem
@@ -51,14 +51,14 @@ def account_for_files(dataset: Dataset, folder: Folder) -> None:
         if is_many(sum(image_stem(file, folder) in stems for file in each.files), len(labelled))
         or (has_bare_val and any(_is_of_val(file, folder) for file in each.files))
     ]
-    unsaid = sum(not any(map(_says_unlabelled, folder.folders(image))) for image in strays)
+    unsaid = sum(not any(map(says_unlabelled, folder.folders(image))) for image in strays)
     too_many = is_many(unsaid, unsaid + len(dataset.samples))
     if (too_many or missed) and not (folder.settled or folder.legacy):
         raise _unexplained(dataset, labelled, strays, unread, folder)
     for image in strays:
         folder.problems.add(_NOT_LABELLED, image)
     for each, line in zip(unread, describe_unread(unread, folder), strict=False):
-        claims = any(image_stem(file, folder) in stems for file in each.files)
+        claims = each.are_images or any(image_stem(file, folder) in stems for file in each.files)
         folder.problems.say(
             WARNING if claims or each in missed else NOTE, f"Not read: {line.rstrip('.')}"
         )
@@ -87,13 +87,11 @@ def describe_images(images: Iterable[Path], folder: Folder, what: str = "images"
 
 def _among_labels(image: Path, stems: set[str], folder: Folder) -> bool:
     names = folder.folders(image)
+    if shows_pictures(image.stem) and holds_labels(image.stem):  # LabelMe's label_viz.png
+        return True
     return any(map(shows_pictures, names)) or (
         any(map(holds_labels, names)) and fold(image.stem) in stems
     )
-
-
-def _says_unlabelled(folder: str) -> bool:
-    return not {"unlabeled", "unlabelled", "unannotated"}.isdisjoint(words(folder))
 
 
 def _is_of_val(file: Path, folder: Folder) -> bool:
@@ -114,6 +112,12 @@ def _unexplained(
         "That leaves unexplained:",
         *(f"  {line}" for line in describe_images(strays, folder, "unlabelled images")),
         *(f"  {line}" for line in describe_unread(unread, folder)),
+    ]
+    lost = [image for image in images if not image.exists()]
+    if is_many(len(lost), len(images)):
+        lines += [f"The labels name {len(lost):,} images that are missing, such as {lost[0].name}."]
+        return DataError("\n".join([*lines, "If these are the images, give them those names."]))
+    lines += [
         "Add their labels, or move them out of the folder. To leave them out, name the labels "
         "(training and testing take the same options):",
         f"  {folder.command(**settled)}",

@@ -1,14 +1,19 @@
 """A CSV file with a row for each box, its columns found by their headings."""
 
 import re
+from contextlib import suppress
 from pathlib import PurePath
 
+import numpy as np
+
+from ...errors import DataError
 from ...images import IMAGE_SUFFIXES
+from ...images.probing import probe_image
 from .. import geometry
-from ..description import Dataset, Instance, Sample
+from ..description import IGNORED_LABEL, MAX_IMAGE_PIXELS, Dataset, Instance, Sample, spread
 from ..folder import Folder
 from ..names import UNNAMED, class_name, fold, is_total
-from ..problems import NOTE, WARNING, Kind
+from ..problems import ERROR, NOTE, WARNING, Kind, listing
 from ..text import flag, number, stated_size
 from .class_lists import declare_classes, find_class_list
 from .faults import BAD_LABEL, UNAPPLIED, cause_of
@@ -60,6 +65,12 @@ _ASSUMED = {
         "If it is two corners, write the columns xmin, ymin, xmax and ymax.",
     ),
 }
+_CENTRES = Kind(
+    ERROR,
+    "Tables whose x and y may be a box's centre, or its top left corner",
+    "Name the columns x_center and y_center, or xmin and ymin.",
+)
+_OTHER_COLUMNS = Kind(NOTE, "Tables with columns that are not read")
 _NO_CLASS = Kind(
     WARNING,
     f"Tables without a column of classes, whose boxes are all called `{UNNAMED}`",
@@ -80,6 +91,8 @@ def read_box_tables(folder: Folder) -> Dataset | None:
             folder.problems.add(_ASSUMED[keys[0]], manifest.file)
         if "class" not in columns:
             folder.problems.add(_NO_CLASS, manifest.file)
+        if others := tables[manifest.file].others:
+            folder.problems.add(_OTHER_COLUMNS, manifest.file, listing(others))
         samples: dict[tuple[str, str], Sample] = {}
         for line, row in tables[manifest.file].rows():
             name, split = row["file"], row.get("split", "")
@@ -93,9 +106,7 @@ def read_box_tables(folder: Folder) -> Dataset | None:
             try:
                 if (name, split) not in samples:
                     size = stated_size(row.get("image width"), row.get("image height"))
-                    known = folder.images_by_name.get(fold(name))
-                    reference = known.name if known else name
-                    samples[name, split] = manifest.sample(reference, size, split)
+                    samples[name, split] = manifest.sample(name, size, split)
                 sample = samples[name, split]
                 if has_box:
                     sample.add(instance := _instance(row, keys, names))
@@ -105,11 +116,27 @@ def read_box_tables(folder: Folder) -> Dataset | None:
             except ValueError as error:
                 folder.problems.add(BAD_LABEL, manifest.file, f"row {line}: {cause_of(error)}")
         boxes = [geometry.box_of(each) for sample in samples.values() for each in sample.instances]
-        fractions = bool(boxes) and all(max(box) <= 1 and min(box[2:]) < 1 for box in boxes)
+        fractions = all(max(box) < 1.5 for box in boxes)  # of which a few may overhang
         for sample in samples.values():
             sample.relative = fractions
+        if keys[0] == "x" and _may_be_centres(list(samples.values())):
+            folder.problems.add(_CENTRES, manifest.file)
 
     return declare_classes(read_manifests(folder, "a CSV of boxes", tables, read), folder)
+
+
+def _may_be_centres(samples: list[Sample]) -> bool:
+    """Whether the boxes fit their images so, and are fractions, as YOLO's, or else do not fit."""
+    boxes = []
+    for sample in spread([each for each in samples if each.instances], 200):
+        with suppress(DataError):
+            facts = probe_image(sample.image, MAX_IMAGE_PIXELS, thorough=False)
+            size = [1, 1] if sample.relative else [facts.width, facts.height]
+            boxes += [np.divide(geometry.box_of(each), size * 2) for each in sample.instances]
+    points, sides = np.hsplit(np.reshape(boxes, (-1, 4)), 2)
+    if not boxes or (np.abs(points - 0.5) + sides / 2 > 0.51).any(axis=1).mean() > 0.05:
+        return False
+    return samples[0].relative or bool((points + sides > 1.01).any(axis=1).mean() > 0.05)
 
 
 def _columns(headings: list[str]) -> Columns:
@@ -142,7 +169,10 @@ def _bare_columns(cells: list[str]) -> Columns:
 def _instance(row: dict[str, str], keys: tuple[str, ...], names: dict[str, str | None]) -> Instance:
     if not (name := class_name(row.get("class", UNNAMED))):
         raise ValueError("the box has no class")
-    name = name if name in names.values() else names.get(name) or name
+    if names and name.isdigit() and name not in names.values():
+        if name not in names:
+            raise ValueError(f"the class list has no class {name}: its first line is the class 0")
+        name = names[name] or IGNORED_LABEL
     if keys == _QUADRILATERAL:
         return Instance(name, outline=[[number(row[key]) for key in keys]], rotated=True)
     cells = re.split(r"[,\s]+", row["box"].strip("[() ]")) if "box" in keys else map(row.get, keys)

@@ -3,11 +3,15 @@
 import re
 from pathlib import Path
 
-from ..description import DETECTION, SEGMENTATION, ClassEntry, Dataset, Instance, Mask
+from ...errors import DataError
+from ..description import DETECTION, SEGMENTATION, TRAIN, ClassEntry, Dataset, Instance, Mask
 from ..folder import Folder
+from ..names import BACKGROUND
 from ..text import read_start
+from .class_lists import find_class_list
 from .instance_masks import read_regions
 from .pairing import require_one_label_each, sample_for
+from .split_lists import apply_split_lists, find_split_lists
 
 # By label id, from cityscapesScripts. The other ids up to 33 are neither trained nor scored.
 _STUFF = {7: "road", 8: "sidewalk", 11: "building", 12: "wall", 13: "fence", 17: "pole"}
@@ -24,28 +28,42 @@ def read_cityscapes(folder: Folder, task: str | None) -> Dataset | None:
     for file in folder.label_images:
         if "_gt" in file.name and (match := _LABEL_FILE.fullmatch(file.stem)):
             kinds.setdefault((match[2], match[3]), {})[file] = match[1]
-    wanted = ["instanceIds"] if task == DETECTION else ["labelIds", "labelTrainIds"]
-    choices = ((quality, kind) for quality in ("gtFine", "gtCoarse") for kind in wanted)
-    if not (choice := next(filter(kinds.__contains__, choices), None)):
+    if not kinds:
         return None
     if task != SEGMENTATION and any(map(_is_coco_copy, folder.files(".json"))):
         folder.pictures.update(filter(_is_ground_truth, folder.images))
         return None
-    images = {image.stem.removesuffix("_leftImg8bit"): image for image in folder.images}
+    as_objects = task == DETECTION or (not task and {kind for _, kind in kinds} == {"instanceIds"})
+    wanted = ["instanceIds"] if as_objects else ["labelIds", "labelTrainIds"]
+    choices = ((quality, kind) for quality in ("gtFine", "gtCoarse") for kind in wanted)
+    if not (choice := next(filter(kinds.__contains__, choices), None)):
+        raise DataError(
+            f"{folder.root} is in Cityscapes' format, but lacks the files *_{wanted[0]}.png, "
+            f"which {task} needs. Add them."
+        )
+    images = {image.stem.partition("_leftImg8bit")[0]: image for image in folder.images}
     samples = [sample_for(images.get(frame), file, folder) for file, frame in kinds[choice].items()]
     require_one_label_each(samples, folder)
     every_file = [*folder.images, *folder.all_files(".json")]
     folder.explained.update(filter(_is_ground_truth, every_file))
-    if task == DETECTION:
+    if {sample.split for sample in samples} == {TRAIN}:
+        samples = apply_split_lists(samples, find_split_lists(folder), folder)
+    names, things = _STUFF | _THINGS, _THINGS
+    entries = [ClassEntry(names.get(value), value) for value in range(_LABEL_IDS)]
+    own = find_class_list(folder, for_masks=True)
+    listed = {entry.value: entry.name for entry in own if entry.colour is not None}
+    if listed and list(listed.values())[:2] != ["road", "sidewalk"] and listed.get(7) != "road":
+        # CVAT exports any project in this format, with its classes in label_colors.txt.
+        entries = [ClassEntry(name, value) for value, name in listed.items()]
+        things = {value: name for value, name in listed.items() if name and name != BACKGROUND}
+    elif choice[1] == "labelTrainIds":
+        entries = [ClassEntry(name, value) for value, name in enumerate(names.values())]
+    if as_objects:
         for sample, regions in read_regions(samples, folder):
             for value, mask in regions.items():
-                if name := _THINGS.get(value // _INSTANCES or value):
+                if name := things.get(value // _INSTANCES or value):
                     sample.add(Instance(name, outline=mask, crowd=value < _INSTANCES))
-        return Dataset(folder.root, "Cityscapes", DETECTION, samples, [*_THINGS.values()])
-    names = _STUFF | _THINGS
-    entries = [ClassEntry(names.get(value), value) for value in range(_LABEL_IDS)]
-    if choice[1] == "labelTrainIds":
-        entries = [ClassEntry(name, value) for value, name in enumerate(names.values())]
+        return Dataset(folder.root, "Cityscapes", DETECTION, samples, [*things.values()])
     for sample in samples:
         sample.mask = Mask(sample.source)
     return Dataset(folder.root, "Cityscapes", SEGMENTATION, samples, class_list=entries)

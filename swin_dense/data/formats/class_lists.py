@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
+from fnmatch import fnmatch, translate
 from pathlib import Path
 
 from ...errors import DataError
@@ -21,6 +22,8 @@ _FILE_NAMES = (
     *("class_dict.csv", "_classes.csv", "classes.csv", "label_colors.txt", "labels.txt"),
     "_darknet.labels",
 )
+_LATER_NAMES = ("*.names", "*class_dict*.csv", "label_names.txt")  # not read by the first release
+_ANY_NAME = re.compile("|".join(map(translate, _FILE_NAMES + _LATER_NAMES)))
 _SEPARATORS = "\t;,"
 _INTEGER = re.compile(r"-?\d+(\.0+)?")
 _HEX_COLOUR = re.compile(r"#[0-9a-fA-F]{6}")
@@ -45,8 +48,9 @@ class _Row:
 def find_class_list(folder: Folder, *, for_masks: bool) -> list[ClassEntry]:
     """The folder's class list, or an empty one. Copies in several splits must agree."""
     candidates = folder.all_files(".txt", ".names", ".csv", ".labels")
-    for name in _FILE_NAMES:
-        files = [f for f in candidates if fold(f.name) == name and not _is_about_images(f)]
+    candidates = [file for file in candidates if is_class_list(file)]
+    for name in _FILE_NAMES + _LATER_NAMES * (not folder.legacy):
+        files = [f for f in candidates if fnmatch(fold(f.name), name) and not _is_about_images(f)]
         lists = [_read(file, for_masks) for file in files]
         for file, entries in zip(files, lists, strict=True):
             if entries != lists[0]:
@@ -60,7 +64,7 @@ def find_class_list(folder: Folder, *, for_masks: bool) -> list[ClassEntry]:
 
 
 def is_class_list(file: Path) -> bool:
-    return fold(file.name) in _FILE_NAMES
+    return bool(_ANY_NAME.match(fold(file.name)))
 
 
 def declare_classes(dataset: Dataset, folder: Folder) -> Dataset:

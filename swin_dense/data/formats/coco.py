@@ -16,9 +16,9 @@ from .faults import (
     BAD_LABEL,
     KEYPOINTS,
     MALFORMED,
-    ROTATIONS,
     UNAPPLIED,
     cause_of,
+    changes_shape,
     report_broken_json,
 )
 from .manifests import Manifest, read_manifests
@@ -87,8 +87,10 @@ def _read_file(content: Content, manifest: Manifest) -> dict[str, int]:
     ids = [annotation["id"] for annotation in annotations if "id" in annotation]
     if repeats := len(ids) - len(set(ids)):
         problems.add(_REPEATED_IDS, file, f"{repeats:,} repeats")
-    for field in sorted({"keypoints", *ROTATIONS} & set().union(*annotations)):
-        if any(annotation.get(field) for annotation in annotations):
+    for field in sorted(set().union(*annotations)):
+        usual = 1 if field == "bbox_mode" else 0  # detectron2's number for COCO's own boxes
+        matters = field in ("keypoints", "bbox_mode") or changes_shape(field)
+        if matters and any((each.get(field, usual) or 0) != usual for each in annotations):
             problems.add(KEYPOINTS if field == "keypoints" else UNAPPLIED, file, f"`{field}`")
     return {name: key for key, name in reversed(classes.items()) if isinstance(key, int)}
 

@@ -11,11 +11,14 @@ from ...images import rle
 from .. import geometry
 from ..description import Dataset, Instance, Sample
 from ..folder import Folder
-from ..names import class_name, fold
-from ..text import number, read_start, read_xml, stated_size
+from ..names import class_name, fold, loose
+from ..problems import NOTE, Kind
+from ..text import flag, number, read_start, read_xml, stated_size
 from .class_lists import declare_classes
-from .faults import IMAGE_TAGS, NO_AREA, reporting
+from .faults import IMAGE_TAGS, NO_AREA, UNAPPLIED, changes_shape, reporting
 from .manifests import Manifest, read_manifests
+
+_JOINED = Kind(NOTE, "Groups of shapes with one label, each of which is one object")
 
 
 def read_cvat(folder: Folder) -> Dataset | None:
@@ -37,6 +40,8 @@ def _read_file(manifest: Manifest) -> None:
             f"{manifest.file} is CVAT for video, whose tracks are not read. "
             "Export the task as CVAT for images or as COCO, with its images."
         )
+    if flag(root.findtext("meta/task/flipped")):
+        manifest.folder.problems.add(UNAPPLIED, manifest.file, "<flipped>")
     labels = root.iterfind("meta/*/labels/label")
     manifest.classes = [
         class_name(label.findtext("name"))
@@ -69,6 +74,14 @@ def _add_shapes(sample: Sample, image: Element, folder: Folder) -> None:
         parts = [_instance(name, shape, sample) for shape in shapes]
         sample.add(instance := geometry.joined(parts, sample.stated_size))
         instance.layer = max(int(number(shape.get("z_order") or 0)) for shape in shapes)
+        if len(shapes) > 1:
+            folder.problems.add(_JOINED, sample, name)
+        for attribute in (each for shape in shapes for each in shape.iterfind("attribute")):
+            field, value = attribute.get("name", ""), attribute.text or ""
+            if loose(field) in ("iscrowd", "is crowd"):
+                instance.crowd = flag(value)
+            elif changes_shape(field) and re.search("(?i)[1-9]|true", value):
+                folder.problems.add(UNAPPLIED, sample, f"the attribute `{field}`")
 
 
 def _instance(name: str, shape: Element, sample: Sample) -> Instance:

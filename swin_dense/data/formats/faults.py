@@ -7,6 +7,7 @@ from pathlib import Path
 from ...errors import DataError
 from ..description import Sample
 from ..folder import Folder
+from ..names import words
 from ..problems import ERROR, NOTE, WARNING, Kind, Problems
 
 BAD_LABEL = Kind(ERROR, "Labels that cannot be read", "Fix them, or export the dataset again.")
@@ -26,8 +27,16 @@ IMAGE_TAGS = Kind(
     "Tags of whole images, which are not read",
     "To train a classifier, sort the images into a folder per class.",
 )
-ROTATIONS = frozenset({"rotation", "rotate", "angle", "theta"})  # in units that vary by tool
+_SHAPING = frozenset(
+    {"rotation", "rotate", "rotated", "angle", "theta", "rbox", "rbbox", "obb"}
+    | {"hole", "holes", "interior", "flipped", "ignore"}
+)
 MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError)
+
+
+def changes_shape(field: str) -> bool:
+    """Whether a field's name suggests so. Its units and meaning vary by tool."""
+    return not _SHAPING.isdisjoint(words(field))
 
 
 def cause_of(error: Exception) -> str:

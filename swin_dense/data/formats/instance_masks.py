@@ -50,6 +50,7 @@ def as_instances(
     """
     listed = {entry.value: entry.name for entry in masks.class_list}
     classes = [name for name in listed.values() if name and loose(name) != BACKGROUND]
+    listed |= {entry.colour: entry.name for entry in masks.class_list if entry.colour}
     found = {
         sample: {value: mask for value, mask in regions.items() if value not in (0, NO_VALUE)}
         for sample, regions in read_regions(masks.samples, folder)
@@ -82,7 +83,8 @@ def _require_objects(
         return
     where = f"The masks in {next(iter(showing)).source.parent}"
     some = spread(list(showing), 12)
-    regions = [mask for sample in some for mask in spread(list(showing[sample].values()), 20)]
+    sampled = [list(showing[sample].values()) for sample in some]
+    regions = [mask for own in sampled for mask in spread(own, 20)]
     pieces = [region_areas(rle.Patch.from_rle(mask).pixels) for mask in regions]
     scattered = sum(len(areas) > 1 and areas[1] > areas[0] / 10 for areas in pieces) / len(pieces)
     values = {value for regions in showing.values() for value in regions}
@@ -94,7 +96,8 @@ def _require_objects(
             "detector, give each object its own value (scipy.ndimage.label numbers separate ones)."
         )
     like_ids = scattered < 0.3 and (may_be_ids([*showing.values()]) or len(values) > 50)
-    if not stated and (len(classes) > 1 or not like_ids):
+    covered = all(sum(map(rle.area, own)) == np.prod(own[0]["size"]) for own in sampled)
+    if not stated and (len(classes) > 1 or covered or not like_ids):
         said = listing(classes if len(classes) > 1 else sorted(values))
         raise DataError(
             f"{where} seem to give a class for each pixel ({said}). Then this is a segmentation "

@@ -20,7 +20,7 @@ from ..names import class_name, is_background_marker
 from ..problems import NOTE, Kind
 from ..text import numbers, stated_size
 from .class_lists import declare_classes
-from .faults import IMAGE_TAGS, NO_AREA, ROTATIONS, UNAPPLIED, report_broken_json, reporting
+from .faults import IMAGE_TAGS, NO_AREA, UNAPPLIED, changes_shape, report_broken_json, reporting
 from .pairing import ImageIndex, require_one_label_each, sample_for
 from .split_lists import apply_split_lists, find_split_lists
 
@@ -81,7 +81,7 @@ def _add_shapes(sample: Sample, shapes: list[Content], folder: Folder) -> None:
         if shape["shape_type"] in ("point", "points", "line", "linestrip"):
             folder.problems.add(NO_AREA, sample, name, file=True)
             continue
-        for field in filter(shape.get, sorted(ROTATIONS)):
+        for field in filter(shape.get, filter(changes_shape, shape)):
             folder.problems.add(UNAPPLIED, sample, f"`{field}`", file=True)
         group = shape.get("group_id")
         key = position if group in (None, "") else str(group)

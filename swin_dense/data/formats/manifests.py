@@ -17,6 +17,9 @@ _UNUSED_FILE = Kind(
     "Label files that are not read, as the splits have their own",
     "To use one instead, give its path in place of the folder's.",
 )
+_OTHER_SUBSET = Kind(
+    WARNING, "Images in a subset that is not train, val or test", "Rename it to set them apart."
+)
 _MERGED = Kind(NOTE, "Images that a label file lists more than once, whose objects are merged")
 
 
@@ -36,6 +39,8 @@ class Manifest:
     ) -> Sample:
         """The sample of the image that an entry names. Its own `subset` may name a split."""
         split = split_named(subset or "") or self.split
+        if subset and subset != "default" and not split_named(subset):
+            self.folder.problems.add(_OTHER_SUBSET, self.file, f"`{subset}` is read as {split}")
         image = self.folder.find_image(reference, self.file, split, anywhere=not self._split)
         if image not in self.samples:
             self._references[image] = reference

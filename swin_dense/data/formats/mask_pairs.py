@@ -9,7 +9,7 @@ from pathlib import Path
 from string import digits
 
 from ...errors import DataError
-from ..description import DETECTION, SEGMENTATION, Dataset, Mask, spread
+from ..description import DETECTION, SEGMENTATION, TRAIN, Dataset, Mask, Sample, spread
 from ..folder import AMBIGUOUS_IMAGE, Folder
 from ..mask_content import MASK, PHOTO, look_at, look_at_some
 from ..names import (
@@ -28,6 +28,7 @@ from .class_lists import find_class_list
 from .instance_masks import as_instances
 from .pairing import ImageIndex, require_one_label_each, sample_for
 from .split_lists import apply_split_lists, find_split_lists
+from .yolo_settings import UNLISTED, find_settings, stated_images
 
 Affixes = tuple[str, str]
 
@@ -62,7 +63,7 @@ def read_mask_pairs(folder: Folder, pairs: list[Pair], task: str | None) -> Data
             folder.problems.add(AMBIGUOUS_IMAGE, pair.mask, " or ".join(map(str, pair.images[:2])))
     require_one_label_each(samples, folder)
     folder.explained.update(pair.mask for pair in pairs)
-    samples = apply_split_lists(samples, find_split_lists(folder, "Segmentation"), folder)
+    samples = _in_splits(samples, folder)
     class_list = find_class_list(folder, for_masks=True)
     dataset = Dataset(folder.root, "semantic masks", SEGMENTATION, samples, class_list=class_list)
     if not as_objects:
@@ -71,6 +72,19 @@ def read_mask_pairs(folder: Folder, pairs: list[Pair], task: str | None) -> Data
     command = folder.command(labels=path_for([pair.mask for pair in chosen]), task=DETECTION)
     stated = folder.settled or bool(objects)
     return as_instances(dataset, class_masks, folder, stated=stated, command=command)
+
+
+def _in_splits(samples: list[Sample], folder: Folder) -> list[Sample]:
+    settings = None if folder.legacy else find_settings(folder)
+    splits = stated_images(settings, folder) if settings else {}
+    if not any(splits.get(sample.image) == TRAIN for sample in samples):
+        return apply_split_lists(samples, find_split_lists(folder, "Segmentation"), folder)
+    for sample in samples:
+        sample.split = splits.get(sample.image, sample.split)
+        if sample.image not in splits:
+            folder.problems.add(UNLISTED, sample.image)
+            folder.explained.add(sample.image)
+    return [sample for sample in samples if sample.image in splits]
 
 
 def _numbers_objects(pair: Pair, folder: Folder) -> bool:
@@ -103,7 +117,7 @@ def _one_set(pairs: list[Pair], folder: Folder) -> list[Pair]:
         return pairs
     fault = "has several masks for each image"
     advice = "If each holds one class or one object, merge them into one mask for each image."
-    if max(map(len, sets)) < len(masks_of) / 10:  # none of them labels the dataset
+    if max(map(len, sets)) < max(len(masks_of) / 10, min(len(masks_of), 2)):  # none labels them all
         image = masks_of.most_common(1)[0][0]
         masks = [folder.name(pair.mask) for pair in paired if pair.images[0] == image]
         raise DataError(f"{folder.root} {fault}, such as {listing(masks, 3)}.\n{advice}")

@@ -12,6 +12,7 @@ from ..problems import WARNING, Kind
 from ..text import read_lines
 
 _LIST_NAME = re.compile(r"(autosplit_)?([A-Za-z]+)(20\d\d)?(_list|_files|_ids)?")
+_VOC_SETS = ("Main", "Segmentation", "SegmentationAug", "SegmentationContext", "Layout", "Action")
 _UNKNOWN = Kind(
     WARNING,
     "Lines of a split's list that name no labelled image",
@@ -32,13 +33,18 @@ _UNLISTED = Kind(
 def find_split_lists(folder: Folder, image_set: str = "") -> list[tuple[str, Path]]:
     """Each list with its split. Of VOC's several sets, only those in ImageSets/`image_set`."""
     folder.explained.update(f for f in folder.all_files(".txt") if "ImageSets" in f.parts[-3:])
+
+    def is_other_set(place: Path) -> bool:
+        is_vocs = folder.legacy or place.name in _VOC_SETS
+        return place.parent.name == "ImageSets" and place.name != image_set and is_vocs
+
     return [
         (split_named(file.stem) or TRAIN, file)
         for file in folder.all_files(".txt")
         if (name := _LIST_NAME.fullmatch(file.stem))  # not train_001.txt, an image's labels
         and is_only_a_split(name[2])
         and not (folder.legacy and (name[1] or name[4]))
-        and (file.parent.parent.name != "ImageSets" or file.parent.name == image_set)
+        and not is_other_set(file.parent)
         and not folder.split_of(file)
         and fold(file.stem) not in folder.image_stems
     ]
@@ -51,8 +57,10 @@ def apply_split_lists(
     if not lists:
         return samples
     folder.explained.update(file for _, file in lists)
-    by_stem = defaultdict(list)
+    by_stem, by_parent = defaultdict(list), defaultdict(list)
     for sample in samples:
+        if not folder.legacy:  # a line may name a sequence's folder, as in DAVIS
+            by_parent[sample.image.parent.name].append(sample)
         for stem in {fold(sample.image.stem), fold(sample.source.stem)}:
             by_stem[stem].append(sample)
     has_train = any(split == TRAIN and not _is_trainval(file) for split, file in lists)
@@ -61,7 +69,7 @@ def apply_split_lists(
         if has_train and _is_trainval(file):
             continue
         for line in filter(None, read_lines(file)):
-            named = _named(line, by_stem) or _named(line.split()[0], by_stem)
+            named = _named(line, by_stem) or _named(line.split()[0], by_stem) or by_parent[line]
             if not named and not line.startswith("#"):
                 folder.problems.add(_UNKNOWN, file, line)
             for sample in named:

@@ -20,6 +20,7 @@ class Table:
     separator: str
     start: int  # how many rows lie above the data
     columns: Columns
+    others: tuple[str, ...] = ()  # the headings of the remaining columns
 
     def rows(self) -> Iterator[tuple[int, dict[str, str]]]:
         """Each row's number and fields, without empty rows and repeated headings."""
@@ -39,7 +40,8 @@ def find_table(
     for separator in ",;\t|":
         for position, cells in enumerate(islice(_split(text, separator), 20)):
             if columns := by_headings([re.sub(r"\(.*\)|[\W_]", "", fold(cell)) for cell in cells]):
-                return Table(file, separator, position + 1, columns)
+                others = (cell for at, cell in enumerate(cells) if at not in columns.values())
+                return Table(file, separator, position + 1, columns, tuple(filter(None, others)))
             if not position and (columns := by_first_row(cells)):
                 return Table(file, separator, 0, columns)
     return None

@@ -18,6 +18,10 @@ _TO_PIXELS = (
 )
 _TO_PNG = "Save each mask as a PNG or TIFF file with its image's name."
 _TO_CSV = "Write the boxes as a CSV file with the columns filename, class, xmin, ymin, xmax, ymax."
+_OTHER_IMAGES = "images of a type that is not read", "Convert them to JPEG, PNG or TIFF."
+_OTHER_IMAGE_SUFFIXES = (".heic", ".heif", ".avif", ".jp2", ".jxl", ".dng", ".cr2", ".nef", ".arw")
+# What cameras, photo editors and GIS tools leave beside an image.
+_SIDECARS = {".xmp", ".aae", ".mov", ".mp4", ".md5", ".prj", ".ovr", ".wld", ".tfw", ".jgw", ".pgw"}
 _BY_SUFFIX = {
     ".geojson": ("GeoJSON", _TO_PIXELS),
     ".shp": ("a shapefile", _TO_PIXELS),
@@ -31,6 +35,8 @@ _ARRAYS = {
     **dict.fromkeys((".h5", ".hdf5"), ("HDF5", _TO_PNG)),
     ".mat": ("MATLAB arrays", _TO_PNG),
     ".parquet": ("Parquet", _TO_COCO),
+    **dict.fromkeys((".pkl", ".pickle", ".db", ".sqlite"), ("a database or a pickle", _TO_COCO)),
+    **dict.fromkeys((".xlsx", ".xls", ".ods"), ("a spreadsheet", "Save it as CSV.")),
     **dict.fromkeys(
         (".nii", ".nii.gz", ".nrrd", ".mha", ".mhd", ".dcm"),
         ("NIfTI, DICOM or another volume format", "Save each slice and its mask as PNG or TIFF."),
@@ -62,6 +68,7 @@ _BY_CONTENT = [
         "Ultralytics' convert_dota_to_yolo_obb converts them.",
     ),
     (rf"\A({_NUMBER},){{7,9}}{_NUMBER},?\s", "MOT or VisDrone labels", _DATUMARO),
+    (r"\A\d+( 0?\.\d+){4}", "more YOLO labels", "To use them, name their folder as the labels."),
 ]
 _MOST_READ = 50  # of a folder's files that are not named after an image
 
@@ -73,6 +80,10 @@ class Unread:
     remedy: str
     per_image: bool  # each is named after an image
 
+    @property
+    def are_images(self) -> bool:
+        return (self.what, self.remedy) == _OTHER_IMAGES
+
 
 def find_unread(folder: Folder, explained: Collection[Path]) -> list[Unread]:
     groups: dict[tuple[object, ...], list[Path]] = defaultdict(list)
@@ -80,8 +91,9 @@ def find_unread(folder: Folder, explained: Collection[Path]) -> list[Unread]:
         if file not in explained and ".aux." not in file.name:
             groups[file.parts[:-1], _suffix(file), bool(image_stem(file, folder))].append(file)
     found: dict[tuple[str, str, bool], list[Path]] = defaultdict(list)
-    for (_, _, per_image), files in groups.items():
-        for alike in [files] if per_image else ([file] for file in files[:_MOST_READ]):
+    for (_, suffix, per_image), files in groups.items():
+        together = per_image or suffix in _OTHER_IMAGE_SUFFIXES
+        for alike in [files] if together else ([file] for file in files[:_MOST_READ]):
             if known := _describe(alike, folder, bool(per_image)):
                 found[known[0], known[1], bool(per_image)] += alike
     return [Unread(files, *key) for key, files in found.items()]
@@ -107,17 +119,22 @@ def _describe(files: list[Path], folder: Folder, per_image: bool) -> tuple[str, 
         return (
             _ARRAYS[suffix] if named or not folder.images or (per_image and not is_cache) else None
         )
-    if suffix not in _TEXTS or _PROSE.match(file.stem):
+    if suffix in _OTHER_IMAGE_SUFFIXES:
+        return None if fold(file.stem) in folder.image_stems else _OTHER_IMAGES
+    if suffix in _BY_SUFFIX or suffix in _SIDECARS or _PROSE.match(file.stem):
         return _BY_SUFFIX.get(suffix)
+    if suffix not in _TEXTS and not per_image:
+        return None
     text = next(filter(str.strip, map(read_start, files[:20])), "")
     for pattern, what, remedy in _BY_CONTENT if text else ():
         if re.search(pattern, text[:8192]):
             return what, remedy
-    kind = suffix[1:].upper().replace("TXT", "text")
+    kind = suffix[1:].upper().replace("TXT", "text") or "text"
     if text and per_image:
         return f"{kind} in an unknown format, named after the images", _TO_COCO
     if not _names_images(text.replace("\0", ""), folder):
-        return None
+        has_boxes = named and re.search(rf"({_NUMBER}[,;\s]+){{3}}{_NUMBER}", text[:8192])
+        return (f"{kind} in an unknown format, named as labels", _TO_COCO) if has_boxes else None
     if suffix in (".csv", ".tsv", ".txt"):
         return "a table about the images", f"{_TO_CSV} For classes, make a folder for each."
     return f"{kind} in an unknown format that names the images", _TO_COCO

@@ -102,7 +102,9 @@ def _class_key(files: dict[Path, list[Content]], folder: Folder) -> str | None:
             f"{next(iter(files))} gives its regions the attributes {listing(sorted(named))}, and "
             "any could be the class. List the right one's values in classes.txt, one on each line."
         )
-    return named.pop() if named else None
+    if named and not values[min(named)] <= listed:
+        folder.problems.say(NOTE, f"The regions' attribute `{min(named)}` is read as their class")
+    return min(named, default=None)
 
 
 def _names(value: Any) -> list[str]:

@@ -63,20 +63,26 @@ def _text(element: ElementTree.Element, path: str) -> str:
     return (element.findtext(path) or "").strip()
 
 
+def _numbers(element: ElementTree.Element, box: str, tags: tuple[str, ...]) -> list[float]:
+    if lacking := [tag for tag in tags if not _text(element, f"{box}/{tag}")]:
+        raise ValueError(f"a <{box}> has no <{lacking[0]}>")
+    return [number(_text(element, f"{box}/{tag}")) for tag in tags]
+
+
 def _instance(element: ElementTree.Element) -> Instance:
     if not (name := class_name(_text(element, "name"))):
         raise ValueError("an <object> has no <name>")
     instance = Instance(name)
     polygon = element.find("polygon")  # Roboflow's <x1><y1>..., or <pt><x><y></pt>...
     if element.find("robndbox") is not None:  # roLabelImg's, in radians
-        x, y, width, height, angle = (number(_text(element, f"robndbox/{k}")) for k in _ROTATED)
+        x, y, width, height, angle = _numbers(element, "robndbox", _ROTATED)
         if abs(angle) > 2 * math.pi + 0.01:
             raise ValueError(f"the <angle> {angle:g} is not in radians")
         instance = geometry.box_instance(
             name, [x - width / 2, y - height / 2, width, height], angle
         )
     elif element.find("bndbox") is not None:
-        box = geometry.bounds([[number(_text(element, f"bndbox/{c}")) for c in _CORNERS]])
+        box = geometry.bounds([_numbers(element, "bndbox", _CORNERS)])
         attributes = {_text(a, "name"): _text(a, "value") for a in element.iter("attribute")}
         degrees = number(attributes.get("rotation") or 0) if polygon is None else 0  # CVAT's
         instance = geometry.box_instance(name, box, math.radians(degrees))

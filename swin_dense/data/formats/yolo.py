@@ -18,7 +18,7 @@ from .class_lists import find_class_list, is_class_list, without_total
 from .faults import BAD_LABEL, KEYPOINTS, UNAPPLIED, reporting
 from .pairing import ImageIndex, require_one_label_each, sample_for
 from .split_lists import apply_split_lists, find_split_lists
-from .yolo_settings import Settings, find_settings, stated_images
+from .yolo_settings import UNLISTED, Settings, find_settings, stated_images
 
 Row = tuple[Sample, int, list[float]]  # with its line number
 
@@ -28,11 +28,6 @@ _WHOLE_NUMBERS = re.compile(r"(-?\d+,){7,9}-?\d+,?\s")  # MOT's and VisDrone's r
 
 _NO_FILE = Kind(NOTE, "Images without a label file, which count as showing no objects")
 _MANY_WITHOUT = Kind(WARNING, _NO_FILE.summary, "If they are not labelled yet, move them out.")
-_UNLISTED = Kind(
-    WARNING,
-    "Images that data.yaml does not list, which are left out",
-    "To use them, add their folder to `train` or `val`.",
-)
 _MISPLACED = Kind(
     ERROR,
     "Labelled images that data.yaml does not list, while it states a path that does not exist",
@@ -92,9 +87,12 @@ def _pair(texts: dict[Path, None], splits: dict[Path, str], folder: Folder) -> l
     if not by_folder:
         return samples
     images = ImageIndex(folder)
-    label_folders = {file.parent for file in done}
+    label_folders, paired = {file.parent for file in done}, {sample.image for sample in samples}
     for place, files in by_folder.items():
         named = [file for file in files if images.candidates(file)]
+        again = sum(paired.issuperset(images.candidates(file)) for file in named) if paired else 0
+        if again > len(named) / 2:
+            continue  # another version of the labels, or predictions
         starts = [text for file in spread(named, 50) if (text := read_start(file, 4096)).strip()]
         all_empty = named and not starts and (splits or holds_labels(place.name) or samples)
         if place in label_folders or all_empty or any(map(_has_rows, starts)):
@@ -141,10 +139,10 @@ def _in_splits(
         for image in folder.images:
             if image not in kept and not folder.is_among_labels(image):
                 misplaced = image in labelled and unsure - {TEST}
-                folder.problems.add(_MISPLACED if misplaced else _UNLISTED, image)
+                folder.problems.add(_MISPLACED if misplaced else UNLISTED, image)
                 folder.explained.add(image)
     else:
-        places = settings.places.items() if settings else ()
+        places = settings.places if settings else []
         lists = [(split, place) for place, split in places if place.suffix == ".txt"]
         samples = apply_split_lists(samples, lists or find_split_lists(folder), folder)
     with_labels = {sample.split for sample in samples if sample.source is not sample.image}
@@ -222,14 +220,14 @@ def _fit_poses(rows: list[np.ndarray], step: int) -> bool:
         if (len(row) - 4) % step:
             return False
         points = row[4:].reshape(-1, step)[:, :2]
-        points = np.where(points.any(axis=1, keepdims=True), points, centre)  # 0 0 is hidden
+        points = np.where((points > 0).any(axis=1, keepdims=True), points, centre)  # or hidden
         in_image = (np.abs(centre - 0.5) + size / 2 <= 0.51).all()
         boxed += in_image and (np.abs(points - centre) <= 0.55 * size).all()
         # A polygon's first corner is not amid the others, and its second is not far from them all.
         low, high = points.min(axis=0), points.max(axis=0)
         amid = (np.abs(centre - (low + high) / 2) < (high - low) / 4).all()
         extent = np.linalg.norm(np.maximum(high, centre) - np.minimum(low, centre))
-        unlike_corners += amid or np.linalg.norm(size - centre) > 1.5 * extent
+        unlike_corners += amid or -1 in row or np.linalg.norm(size - centre) > 1.5 * extent
     return boxed > 0.9 * len(rows) and unlike_corners >= len(rows) / 2
 
 

@@ -1,6 +1,7 @@
 """Ultralytics' data.yaml: the classes, and the images of each split."""
 
 import re
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -13,11 +14,19 @@ from ..names import class_name, fold, is_only_a_split, split_named
 from ..problems import WARNING, Kind
 from ..text import read_lines, read_start, read_yaml
 from .choices import Choice, undecided
-from .split_lists import IN_TWO_LISTS
 
 _KEYS = re.compile(r"""\b(names|train)["']?\s*:""")
 _MISCOUNTED = Kind(WARNING, "YAML files whose `nc` is not the number of their `names`")
-_NOT_FOUND = Kind(WARNING, "Paths that data.yaml states and that do not exist", "Correct them.")
+_NOT_FOUND = Kind(WARNING, "Paths that data.yaml states and that lead to no image", "Correct them.")
+_TWICE = Kind(
+    WARNING,
+    "Images that data.yaml puts in train and in another split, which are used in the smaller only",
+)
+UNLISTED = Kind(
+    WARNING,
+    "Images that data.yaml does not list, which are left out",
+    "To use them, add their folder to `train` or `val`.",
+)
 
 
 @dataclass(frozen=True)
@@ -27,7 +36,7 @@ class Settings:
     numbered: int  # `nc`
     has_keypoints: bool
     base: Path  # what its relative paths start from
-    places: dict[Path, str]  # each folder or list, with its split
+    places: list[tuple[Path, str]]  # each folder or list, with its split
     missing: list[tuple[str, str]]  # splits, and what they state that does not exist
 
 
@@ -49,7 +58,12 @@ def find_settings(folder: Folder) -> Settings | None:
         other
         for other in found[1:]
         if other.names != first.names
-        or (other.places and first.places and other.places != first.places and not folder.legacy)
+        or (
+            other.places
+            and first.places
+            and {*other.places} != {*first.places}
+            and not folder.legacy
+        )
     ]
     if rivals:
         choices = [
@@ -61,24 +75,31 @@ def find_settings(folder: Folder) -> Settings | None:
 
 
 def stated_images(settings: Settings, folder: Folder) -> dict[Path, str]:
-    """The split of each image that the settings list. The innermost folder decides."""
+    """The split of each image that the settings list. Where two overlap, the smaller holds."""
     for split, stated in settings.missing:
         if split != TEST:  # Roboflow states one whether or not there is one
             folder.problems.add(_NOT_FOUND, settings.file, f"{split}: {stated}")
-    splits: dict[Path, str] = {}
-    for place, split in sorted(
-        settings.places.items(),
-        key=lambda item: (item[0].is_file(), len(item[0].parts), item[1] != TRAIN),
-    ):
+    listed, sizes = [], Counter[str]()
+    for place, split in settings.places:
         if place.is_dir() or place.suffix.lower() in IMAGE_SUFFIXES:
             images = [f for f in list_files([place]) if f.suffix.lower() in IMAGE_SUFFIXES]
         else:
             folder.explained.add(place)
             lines = [line for line in read_lines(place) if line and line[0] != "#"]
             images = [_listed(line, place, split, settings, folder) for line in lines]
+        if not images and split != TEST:
+            folder.problems.add(_NOT_FOUND, settings.file, f"{split}: {place}")
+        listed.append((place, split, images))
+        sizes[split] += len(images)
+    if folder.legacy:  # the innermost folder, or a list
+        listed.sort(key=lambda each: (each[0].is_file(), len(each[0].parts), each[1] != TRAIN))
+    else:
+        listed.sort(key=lambda each: (-sizes[each[1]], (TEST, VAL, TRAIN).index(each[1])))
+    splits: dict[Path, str] = {}
+    for _, split, images in listed:
         for image in images:
-            if place.is_file() and splits.get(image, split) != split:
-                folder.problems.add(IN_TWO_LISTS, image)
+            if (other := splits.get(image, split)) != split and TRAIN in (split, other):
+                folder.problems.add(_TWICE, image)
             splits[image] = split
     return splits
 
@@ -90,15 +111,14 @@ def _listed(line: str, file: Path, split: str, settings: Settings, folder: Folde
         own = image.is_relative_to(folder.root) or not file.is_relative_to(folder.root)
         if own and image.is_file():
             return image
-    named = folder.images_by_name.get(fold(line))  # it may lack its suffix
-    image = folder.find_image(named.name if named else line, file, split, anywhere=True)
+    image = folder.find_image(line, file, split, anywhere=True)
     return image if image.is_file() else absolute(settings.base / line)
 
 
 def _settings(file: Path, content: dict[str, Any], folder: Folder) -> Settings:
     stated = [
         (split, str(each).replace("\\", "/"))
-        for split in (TRAIN, VAL, TEST)  # a folder given for both train and val is train
+        for split in (TRAIN, VAL, TEST)
         for key, value in content.items()
         if fold(key) in ("train", "val", "valid", "validation", "test")
         and split_named(key) == split
@@ -107,13 +127,13 @@ def _settings(file: Path, content: dict[str, Any], folder: Folder) -> Settings:
     ]
     bases = [file.parent] * folder.legacy + _bases(str(content.get("path") or "."), file)
     base = next((b for b in bases if any((b / each).exists() for _, each in stated)), file.parent)
-    places: dict[Path, str] = {}
+    places: list[tuple[Path, str]] = []
     missing = []
     for split, each in stated:
-        if place := _locate(each, base, folder):
-            places.setdefault(place, split)
-        else:
+        if not (place := _locate(each, base, folder)):
             missing.append((split, each))
+        elif not (folder.legacy and place in dict(places)):
+            places.append((place, split))
     count = str(content.get("nc", 0)).strip()
     names = _names(file, content["names"]) if "names" in content else {}
     if not count.isdecimal() and not names:

@@ -56,4 +56,6 @@ def assert_same(actual, expected, tolerance=1e-4):
     for name, value in expected.items():
         assert actual[name].shape == value.shape, name
         error = (actual[name].double() - value.double()).abs().max()
-        assert error <= tolerance * value.abs().max(), f"{name}: {error} in {value.abs().max()}"
+        # What leaks through the shift's mask, exp(-100), is subnormal and has few digits.
+        limit = tolerance * value.abs().max() + torch.finfo(torch.float32).tiny
+        assert error <= limit, f"{name}: {error} in {value.abs().max()}"

@@ -10,6 +10,8 @@ _is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # 2.7
 # No public name tells of vmap and grad. Without this one they would raise, and not mislead.
 _is_transformed = getattr(torch._C, "_are_functorch_transforms_active", lambda: False)
+# A shortcut alone: it is several times quicker than entering autocast, or asking it.
+_may_autocast = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
 _cpu_is_accelerator = False
 
 
@@ -44,7 +46,7 @@ def on_accelerator(x: Tensor) -> bool:
 
     That includes `meta`, so that what a GPU would do can be counted without one.
     """
-    return _cpu_is_accelerator or x.device.type != "cpu"
+    return _cpu_is_accelerator or not x.is_cpu
 
 
 def suits_cpu_form(x: Tensor) -> bool:
@@ -64,8 +66,14 @@ def cpu_as_accelerator() -> Iterator[None]:
         _cpu_is_accelerator = before
 
 
-def without_autocast(x: Tensor) -> torch.autocast:
+def _may_autocast_on(x: Tensor) -> bool:
+    return _may_autocast() or not (x.is_cuda or x.is_cpu)  # the shortcut overlooks MPS
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager:
     """`meta` has no autocast of its own, and stands for a GPU."""
+    if not _may_autocast_on(x):
+        return nullcontext()
     return torch.autocast("cuda" if x.is_meta else x.device.type, enabled=False)
 
 
@@ -89,6 +97,8 @@ def is_stock(layer: nn.Module, kind: type[nn.Module]) -> bool:
 
 def matmul_dtype(weight: Tensor) -> torch.dtype:
     """The dtype in which a linear layer with this weight would compute."""
+    if not _may_autocast_on(weight):
+        return weight.dtype
     # Autocast itself answers; the functions that report its state have changed between releases.
     empty = weight.new_empty(0, 0)
     return (empty @ empty).dtype

@@ -12,10 +12,12 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional as F
 
 from benchmarks import backbones, gpu_counter, measure
 from swin_dense import SwinDense
+from swin_dense.backbone.fast import torch_steps
 from swin_dense.ops.modes import cpu_as_accelerator
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -33,13 +35,16 @@ def contenders(device: torch.device, **options: Any) -> dict[str, nn.Module]:
 
 
 def count(net: nn.Module, shape: tuple[int, ...], dtype: torch.dtype) -> gpu_counter.Counts:
-    """A forward and a backward pass on `meta`, with the few constants of a first call included."""
+    """A pass on `meta`, backwards too in training mode, with a first call's few constants."""
     images = torch.empty(shape[0], 3, *shape[1:], device=META)
     net.zero_grad()
-    with gpu_counter.counting(net) as counts:
+    torch_steps._constants.cache_clear()
+    with torch.set_grad_enabled(net.training), gpu_counter.counting(net) as counts:
         with gpu_counter.autocast(META, dtype):
             maps = net(images)
-        torch.autograd.backward(maps, [level.detach() for level in maps])
+        if net.training:
+            maps = [maps] if isinstance(maps, torch.Tensor) else maps
+            torch.autograd.backward(maps, [level.detach() for level in maps])
     return counts
 
 
@@ -56,11 +61,21 @@ def host_times(dtype: torch.dtype, rounds: int) -> dict[str, measure.Timing]:
     work = {name: partial(step, net, list(net.parameters())) for name, net in nets}
     with (
         cpu_as_accelerator(),
+        mock.patch.object(F, "scaled_dot_product_attention", _fused_attention),
         mock.patch("swin_dense.backbone.fast.accelerator.NARROW", 32),  # two stages, as in Swin-T
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),  # a cost of the CPU alone
         idle_kernels() if find_spec("triton") else nullcontext(),
     ):
         return measure.time_in_turn(work, CPU, rounds)
+
+
+_attention = F.scaled_dot_product_attention
+
+
+def _fused_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> Tensor:
+    """One kernel each way, as on CUDA. For a bias's gradient the CPU would take SDPA apart."""
+    out = _attention(q, k, v, bias.detach(), scale=scale)
+    return out + bias.sum() if bias.requires_grad else out
 
 
 @contextmanager

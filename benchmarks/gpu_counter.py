@@ -137,7 +137,7 @@ def counting(model: nn.Module) -> Iterator[Counts]:
         stack.enter_context(mock.patch.object(F, "scaled_dot_product_attention", _cuda_attention))
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor))
         stack.enter_context(_Downloads(counts))
-        stack.enter_context(_Operations(counts))
+        stack.enter_context(_Operations(counts, any(p.is_meta for p in model.parameters())))
         yield counts
 
 
@@ -158,9 +158,9 @@ def autocast(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
 
 
 class _Operations(TorchDispatchMode):
-    def __init__(self, counts: Counts) -> None:
+    def __init__(self, counts: Counts, on_meta: bool) -> None:
         super().__init__()
-        self.counts, self.alive = counts, 0
+        self.counts, self.on_meta, self.alive = counts, on_meta, 0
         self.storages: weakref.WeakSet = weakref.WeakSet()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -173,6 +173,8 @@ class _Operations(TorchDispatchMode):
             return func(*args)
         out = func(*args, **kwargs)
         inputs, outputs = _tensors((args, kwargs)), _tensors(out)
+        if self.on_meta and not any(tensor.is_meta for tensor in inputs + outputs):
+            return out  # the host's own work
         given = [value for key, value in kwargs.items() if key not in ("out", "grad_input")]
         read = _tensors((args, given))
         self._note_memory(inputs, outputs)

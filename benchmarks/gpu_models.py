@@ -8,7 +8,8 @@ backbone   at its full size, on `meta`, at 800x1216, 512x512 or the classifier's
            is mmdet's or mmseg's; for V2, torchvision's. The Mixer has none installed.
 the rest   reads values, so it runs on real CPU tensors that take the accelerator's forms: the
            slimmed model at 128x160, both sides on the same weights and backbone features. A
-           prediction ends with its masks as RLE on the host, where a metric needs them.
+           prediction ends with its masks as RLE on the host, where a metric needs them. A
+           classifier reads none, and runs on `meta`.
 
 Both sides have our repairs to OpenMMLab, and our stand-ins for mmcv's compiled ops.
 """
@@ -19,6 +20,7 @@ import inspect
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 from unittest import mock
 
@@ -27,7 +29,7 @@ from mmengine.config import Config
 from mmengine.registry import MODELS
 from torch import nn
 
-from benchmarks import gpu_counter, measure, model_pairs
+from benchmarks import backbone_counts, gpu_counter, measure, model_pairs
 from benchmarks.gpu_counter import Counts
 from swin_dense.backbone.options import SIZES
 from swin_dense.config.files import load_config
@@ -46,6 +48,8 @@ Compared = dict[str, list[Counts]]  # for each phase, ours and then upstream's
 
 def count_backbone(settings: dict, scope: str, size: tuple[int, int], dtype: Any) -> Compared:
     settings = {key: value for key, value in settings.items() if key != "init_cfg"}
+    if dtype != torch.float32:  # the recomputation would not see the stand-in for autocast
+        settings.pop("with_cp", None)
     with META:
         nets = [MODELS.build(settings)]
     if settings.get("variant") == "v2":
@@ -53,17 +57,9 @@ def count_backbone(settings: dict, scope: str, size: tuple[int, int], dtype: Any
     elif settings.get("variant") != "mixer":
         nets.append(MODELS.build(model_pairs.upstream_backbone(settings, scope)).to(META))
     compared: Compared = {phase: [] for phase in PHASES}
-    for phase, train in PHASES.items():
-        for net in nets:
-            net.train(train)
-            images = torch.empty(1 + train, 3, *size, device=META)
-            with torch.set_grad_enabled(train), gpu_counter.counting(net) as counts:
-                with gpu_counter.autocast(META, dtype):
-                    maps = net(images)
-                if train:
-                    maps = [maps] if isinstance(maps, torch.Tensor) else maps
-                    torch.autograd.backward(maps, [level.detach() for level in maps])
-            compared[phase].append(counts)
+    for (phase, train), net in product(PHASES.items(), nets):
+        net.train(train)
+        compared[phase].append(backbone_counts.count(net, (1 + train, *size), dtype))
     return compared
 
 
@@ -89,7 +85,8 @@ def count_the_rest(cfg: Config, dtype: Any = torch.float32) -> Compared:
     cfg = copy.deepcopy(cfg)
     set_image_size(cfg, SMALL[0])
     compared: Compared = {phase: [] for phase in PHASES}
-    pair = model_pairs.pair_of(cfg, SMALL, CPU, images=2, own_backbone=False)
+    device = META if task_for(cfg).name == "classification" else CPU
+    pair = model_pairs.pair_of(cfg, SMALL, device, images=2, own_backbone=False)
     single = model_pairs.ModelPair(None, None, {key: x[:1] for key, x in pair.batch.items()})
     for phase, train in reversed(PHASES.items()):  # training changes the norms' statistics
         data = copy.deepcopy((pair if train else single).batch)
@@ -103,7 +100,7 @@ def count_the_rest(cfg: Config, dtype: Any = torch.float32) -> Compared:
                 mock.patch.object(model.backbone, "forward", return_value=features),
                 _pasting_as_on_a_gpu(),
                 gpu_counter.counting(model) as counts,
-                gpu_counter.autocast(CPU, dtype),
+                gpu_counter.autocast(device, dtype),
             ):
                 if train:
                     pair.train_step(model)

@@ -1,6 +1,7 @@
 """A shipped model beside upstream's own, with the same weights and the same input."""
 
 import copy
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,7 +61,7 @@ def upstream_heads(model: dict[str, Any]) -> dict[str, Any]:
         if settings.get("type") == "FastRoIExtractor":
             settings["type"] = "SingleRoIExtractor"
         elif "type" in settings:
-            settings["type"] = settings["type"].removeprefix("Fast")
+            settings["type"] = re.sub("^Fast(?=[A-Z])", "", settings["type"])
     return model
 
 

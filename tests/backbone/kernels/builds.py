@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from benchmarks.gpu_counter import autocast
+from benchmarks.backbone_counts import count
 from swin_dense import SwinDense
 
 
@@ -52,11 +52,8 @@ def build(capability, dtype, window, head_dim, heads=3, shift=1):
 def build_network(capability, dtype, size=(2, 40, 60), **options):
     """Every kernel that a training step of a SwinDense launches, each once."""
     net = SwinDense(backend="triton", drop_path_rate=0.2, **options).to("meta")
-    images = torch.empty(size[0], 3, *size[1:], device="meta")
     with building_for(capability) as kernels:
-        with autocast(images.device, dtype):
-            maps = net(images)
-        torch.autograd.backward(maps, [level.detach() for level in maps])
+        count(net, size, dtype)
     return list(dict.fromkeys(kernels))
 
 

@@ -22,7 +22,7 @@ from swin_dense.ops.modes import cpu_as_accelerator
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 # The same operations in the same order as Swin-T's, on tensors too small to take any time.
-TINY = dict(embed_dims=16, num_heads=(1, 2, 4, 8), window_size=2)
+TINY = dict(embed_dims=2, num_heads=(1, 2, 4, 8), window_size=3)
 
 
 def contenders(device: torch.device, **options: Any) -> dict[str, nn.Module]:
@@ -50,22 +50,23 @@ def count(net: nn.Module, shape: tuple[int, ...], dtype: torch.dtype) -> gpu_cou
 
 def host_times(dtype: torch.dtype, rounds: int) -> dict[str, measure.Timing]:
     """On tiny CPU tensors. No contender pays the driver for its launches."""
-    images = torch.randn(2, 3, 32, 32)
+    images = torch.randn(2, 3, 16, 16)
 
     def step(net: nn.Module, parameters: list[nn.Parameter]) -> None:
         backbones.step(net, images, dtype, train=True)
         for parameter in parameters:
             parameter.grad = None
 
-    nets = contenders(CPU, **TINY).items()
-    work = {name: partial(step, net, list(net.parameters())) for name, net in nets}
     with (
         cpu_as_accelerator(),
         mock.patch.object(F, "scaled_dot_product_attention", _fused_attention),
-        mock.patch("swin_dense.backbone.fast.accelerator.NARROW", 32),  # two stages, as in Swin-T
+        mock.patch("swin_dense.backbone.fast.accelerator.NARROW", 4),  # two stages, as in Swin-T
+        mock.patch("swin_dense.backbone.kernels.support.HEAD_DIMS", (2,)),  # nothing is built
         torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),  # a cost of the CPU alone
         idle_kernels() if find_spec("triton") else nullcontext(),
     ):
+        nets = contenders(CPU, **TINY).items()
+        work = {name: partial(step, net, list(net.parameters())) for name, net in nets}
         return measure.time_in_turn(work, CPU, rounds)
 
 

@@ -148,8 +148,9 @@ VIA_ROW = 'p{n}.jpg,"{{""name"":""rect"",""x"":12,""y"":8,""width"":24,""height"
         table("image_id,width,height,bbox,class", 'p{n},96,64,"[12.0, 8.0, 24.0, 16.0]",cat'),
         table("ImageID,LabelName,XMin,XMax,YMin,YMax", "p{n},cat,.125,.375,.125,.375"),
         table("", "p{n}.jpg,12,8,36,24,cat"),
-        table("", "p{n}.jpg,cat,12,8,36,24"),
-        table("file,class,xmin,ymin,xmax,ymax", "p{n}.jpg,1,12,8,36,24")
+        table("Boxes of May", "p{n}.jpg,cat,12,8,36,24,"),
+        table("file;class;xmin;ymin;xmax;ymax\n;;px;px;px;px", "p{n}.jpg;cat;12,000;8;36;24"),
+        table("file,class,xmin,ymin,xmax,ymax", "p{n}.jpg,1.0,12,8,36,24")
         | {"classes.txt": "a\ncat"},
     ],
 )

@@ -100,7 +100,9 @@ def read_box_tables(folder: Folder) -> Dataset | None:
                 PurePath(name).suffix.lower() in IMAGE_SUFFIXES or fold(name) in folder.image_stems
             )
             has_box = any(fold(row[key]) not in _EMPTY for key in keys)
-            is_remark = not has_box or any(map(is_total, row.values()))
+            is_remark = not re.search(r"\d", "".join(row[key] for key in keys)) or any(
+                map(is_total, row.values())
+            )
             if is_remark and not is_image:
                 continue
             try:
@@ -158,8 +160,10 @@ def _columns(headings: list[str]) -> Columns:
 
 def _bare_columns(cells: list[str]) -> Columns:
     """RetinaNet's: an image, two corners and a name. With a number for the class, none."""
-    kinds = "".join("n" if re.fullmatch(r"-?[\d.]+", cell) else "t" * bool(cell) for cell in cells)
-    if len(cells) != 6 or PurePath(cells[0]).suffix.lower() not in IMAGE_SUFFIXES:
+    kinds = "".join(
+        "n" if re.fullmatch(r"-?\d[\d.,eE+-]*", cell) else "t" * bool(cell) for cell in cells
+    )
+    if len(cells) < 6 or PurePath(cells[0]).suffix.lower() not in IMAGE_SUFFIXES:
         return {}
     box = _BOXES[1]
     order = {"tnnnnt": (*box, "class"), "t": (*box, "class"), "ttnnnn": ("class", *box)}.get(kinds)
@@ -169,6 +173,7 @@ def _bare_columns(cells: list[str]) -> Columns:
 def _instance(row: dict[str, str], keys: tuple[str, ...], names: dict[str, str | None]) -> Instance:
     if not (name := class_name(row.get("class", UNNAMED))):
         raise ValueError("the box has no class")
+    name = re.sub(r"^(\d+)\.0$", r"\1", name)  # as pandas writes a column with gaps
     if names and name.isdigit() and name not in names.values():
         if name not in names:
             raise ValueError(f"the class list has no class {name}: its first line is the class 0")

@@ -88,9 +88,10 @@ def _read_file(content: Content, manifest: Manifest) -> dict[str, int]:
     if repeats := len(ids) - len(set(ids)):
         problems.add(_REPEATED_IDS, file, f"{repeats:,} repeats")
     for field in sorted(set().union(*annotations)):
-        usual = 1 if field == "bbox_mode" else 0  # detectron2's number for COCO's own boxes
+        # 1 is detectron2's number for COCO's own boxes.
+        usual: list[object] = [None, 1] if field == "bbox_mode" else [None, 0, "0", "", []]
         matters = field in ("keypoints", "bbox_mode") or changes_shape(field)
-        if matters and any((each.get(field, usual) or 0) != usual for each in annotations):
+        if matters and any(each.get(field) not in usual for each in annotations):
             problems.add(KEYPOINTS if field == "keypoints" else UNAPPLIED, file, f"`{field}`")
     return {name: key for key, name in reversed(classes.items()) if isinstance(key, int)}
 

@@ -27,6 +27,8 @@ class Table:
         rows = list(_split(read_text(self.file), self.separator))
         for number, cells in enumerate(rows[self.start :], self.start + 1):
             if any(cells) and not (self.start and cells == rows[self.start - 1]):
+                if self.separator == ";":  # as where the comma is the decimal mark
+                    cells = [re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", cell) for cell in cells]
                 yield number, {key: "".join(cells[at : at + 1]) for key, at in self.columns.items()}
 
 
@@ -38,12 +40,14 @@ def find_table(
     """Headings are given in lower case, without units, spaces and punctuation."""
     text = read_start(file, 1 << 14).replace("\0", "").lstrip("\ufffd")  # UTF-16 is refused later
     for separator in ",;\t|":
+        above = 0  # the most cells in a row so far: a title has one or two
         for position, cells in enumerate(islice(_split(text, separator), 20)):
             if columns := by_headings([re.sub(r"\(.*\)|[\W_]", "", fold(cell)) for cell in cells]):
                 others = (cell for at, cell in enumerate(cells) if at not in columns.values())
                 return Table(file, separator, position + 1, columns, tuple(filter(None, others)))
-            if not position and (columns := by_first_row(cells)):
-                return Table(file, separator, 0, columns)
+            if above < 3 and (columns := by_first_row(cells)):
+                return Table(file, separator, position, columns)
+            above = max(above, sum(map(bool, cells)))
     return None
 
 

@@ -23,9 +23,11 @@ from mmengine.registry import DATASETS, DefaultScope
 from ..config.files import load_config
 from ..config.stored import stored_test_config
 from ..config.walk import innermost_dataset
+from ..errors import ConfigError
 from ..inference.exported_model import ExportedModel
 from ..inference.inputs import Failure, open_image, still_of
 from ..inference.running import predict_tiled, predict_whole
+from ..messages import option
 from ..options import EvaluateOptions
 from ..progress import tracked
 from ..results import Result
@@ -52,6 +54,11 @@ def quantize_and_try(
     """Changes `model`. Gives the trials of "fp32" and "int8", and the layers kept in fp32."""
     checkpoint = options.checkpoint
     options = replace(options, config=options.config or published_config(checkpoint))
+    if not options.config and read_checkpoint(checkpoint).config is None:
+        raise ConfigError(
+            f"{option('int8', True)} is calibrated on images as the model's config prepares them, "
+            f"and {checkpoint} has none. Give one with {option('config')}, such as swin_t_imagenet."
+        )
     # Metrics and pycocotools print their own tables.
     with isolated(), TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
         MMLogger.get_instance("export", log_level="ERROR")

@@ -15,7 +15,8 @@ from ..images.reading import naming_faults
 from ..messages import require_extra
 
 VIDEO_SUFFIXES = frozenset(
-    {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".mts", ".wmv", ".flv"}
+    {".mp4", ".m4v", ".mov", ".3gp", ".avi", ".mkv", ".webm", ".wmv", ".flv"}
+    | {".mpg", ".mpeg", ".ts", ".mts", ".m2ts"}
 )
 _TICK = Fraction(1, 90_000)  # MPEG's clock
 _BT601 = 6  # FFmpeg's code for the colour matrix that it converts with by default
@@ -28,7 +29,7 @@ def is_video(path: str | Path) -> bool:
 
 
 def frames_of(path: Path) -> Iterator[tuple[float, np.ndarray]]:
-    """Each frame's time in seconds from the first, and its upright RGB pixels."""
+    """Each frame's time in seconds from the first, and its RGB pixels as a player shows them."""
     with _video_stream(path) as stream:
         stream.thread_type = "AUTO"  # the codec's threads decode ahead
         packets = count = 0
@@ -37,9 +38,11 @@ def frames_of(path: Path) -> Iterator[tuple[float, np.ndarray]]:
             packets += packet.size > 0
             for frame in packet.decode():
                 time = float(count / rate) if frame.pts is None else frame.time
-                start = time if start is None else start
-                pixels = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
-                yield time - start, np.ascontiguousarray(pixels)
+                if start is None:
+                    start, matrix = time, frame.side_data.get("DISPLAYMATRIX")
+                width = round(frame.width * (stream.sample_aspect_ratio or 1))
+                pixels = frame.to_ndarray(format="rgb24", width=width)
+                yield time - start, np.ascontiguousarray(_displayed(pixels, matrix))
                 count += 1
         if count == 0:
             raise DataError(f"{path} holds no frame that can be read. Replace or remove it.")
@@ -94,6 +97,16 @@ def _video_stream(path: Path) -> Iterator[Any]:
         if not container.streams.video:
             raise DataError(f"{path} holds no video. Replace or remove it.")
         yield container.streams.best("video")
+
+
+def _displayed(pixels: np.ndarray, matrix: Any) -> np.ndarray:
+    """Turned and mirrored by FFmpeg's display matrix, which shows x, y at ax + cy, bx + dy."""
+    if matrix is None:
+        return pixels
+    (a, b), (c, d) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2]
+    if abs(b) > abs(a):
+        pixels, a, d = pixels.swapaxes(0, 1), c, b
+    return pixels[:: -1 if d < 0 else 1, :: -1 if a < 0 else 1]
 
 
 def _rate(stream: Any) -> Fraction:

@@ -66,15 +66,17 @@ def scene(height=120, width=160):
     return pixels
 
 
-def write_video(path, frames, ticks=None, rotation=0):
+def write_video(path, frames, ticks=None, rotation=0, mirrored=False, pixel_aspect=None):
     """Without loss, at ten ticks a second."""
     import av
 
     with av.open(str(path), "w") as video:
         stream = video.add_stream("libx264rgb", 10, options={"qp": "0", "preset": "ultrafast"})
         (stream.height, stream.width), stream.pix_fmt = frames[0].shape[:2], "rgb24"
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if pixel_aspect:
+            stream.codec_context.sample_aspect_ratio = pixel_aspect
+        if rotation or mirrored:
+            stream.set_display_rotation(rotation, hflip=mirrored)
         for tick, pixels in zip(ticks or range(len(frames)), frames, strict=True):
             frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
             frame.pts = tick

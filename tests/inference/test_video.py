@@ -1,5 +1,6 @@
 import json
 import re
+from fractions import Fraction
 from pathlib import Path
 
 import av
@@ -47,6 +48,19 @@ def test_a_phones_video_is_turned_as_players_turn_it(perfect, tmp_path):
     (found,) = Predictor("perfect").predict(tmp_path / "phone.mp4")
     played = cv2.VideoCapture(str(tmp_path / "phone.mp4")).read()[1][..., ::-1]
     assert (found.height, found.width) == (160, 120) and np.array_equal(found.image, played)
+
+
+@pytest.mark.parametrize("turns", range(4))
+def test_a_mirrored_video_is_turned_and_then_mirrored(perfect, tmp_path, turns):
+    write_video(tmp_path / "selfie.mov", [scene()] * 2, rotation=90 * turns, mirrored=True)
+    _, found = Predictor("perfect").predict(tmp_path / "selfie.mov")
+    assert np.array_equal(found.image, np.fliplr(np.rot90(scene(), turns)))
+
+
+def test_a_camcorders_oblong_pixels_are_made_square(perfect, tmp_path):
+    write_video(tmp_path / "00001.m2ts", [scene()[:, ::2].copy()] * 2, pixel_aspect=Fraction(2))
+    _, found = Predictor("perfect").predict(tmp_path)
+    assert abs(found.image.astype(int) - scene()).mean() < 3
 
 
 def test_a_broken_video_is_reported_and_the_rest_finished(predict):

@@ -23,7 +23,10 @@ from mmengine.registry import DATASETS, DefaultScope
 from ..config.files import load_config
 from ..config.stored import stored_test_config
 from ..config.walk import innermost_dataset
-from ..errors import ConfigError
+from ..data.description import spread
+from ..data.folder import Folder
+from ..data.inspection import inspect_dataset
+from ..errors import DataError
 from ..inference.exported_model import ExportedModel
 from ..inference.inputs import Failure, open_image, still_of
 from ..inference.running import predict_tiled, predict_whole
@@ -45,6 +48,7 @@ from .quantization import quantize
 _log = logging.getLogger("swin_dense")
 
 CALIBRATION_IMAGES = 32
+_UNRESIZED_TILE = 512  # for a backbone without a config, whose images may be of any size
 _MOST_POINTS_LOST = 1
 
 
@@ -54,22 +58,19 @@ def quantize_and_try(
     """Changes `model`. Gives the trials of "fp32" and "int8", and the layers kept in fp32."""
     checkpoint = options.checkpoint
     options = replace(options, config=options.config or published_config(checkpoint))
-    if not options.config and read_checkpoint(checkpoint).config is None:
-        raise ConfigError(
-            f"{option('int8', True)} is calibrated on images as the model's config prepares them, "
-            f"and {checkpoint} has none. Give one with {option('config')}, such as swin_t_imagenet."
-        )
     # Metrics and pycocotools print their own tables.
     with isolated(), TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
         MMLogger.get_instance("export", log_level="ERROR")
-        val, metrics = _split(options, folder)
-        with _unlogged():  # or the dataset's problems would be listed again
-            train, _ = _split(replace(options, split="train"), folder)
-        files = {"fp32": _runnable(model, checkpoint)}
-        sizes = {"fp32": model.ByteSize()}
-        kept = quantize(model, _inputs(files["fp32"], train, CALIBRATION_IMAGES, "calibrating"))
-        files["int8"], sizes["int8"] = _runnable(model, checkpoint), model.ByteSize()
+        files, sizes = {"fp32": _runnable(model, checkpoint)}, {"fp32": model.ByteSize()}
         if (task := files["fp32"].task) == "backbone":
+            train, val = _backbone_images(options, folder)
+        else:
+            val, metrics = _split(options, folder)
+            with _unlogged():  # or the dataset's problems would be listed again
+                train = _images_of(replace(options, split="train"), folder)
+        kept = quantize(model, _inputs(files["fp32"], train, "calibrating"))
+        files["int8"], sizes["int8"] = _runnable(model, checkpoint), model.ByteSize()
+        if task == "backbone":
             scores, seconds = _feature_errors(files, val)
         else:
             scores, seconds = _scores(files, val, metrics)
@@ -105,17 +106,39 @@ def _split(options: EvaluateOptions, folder: str) -> tuple[Any, Any]:
     return DATASETS.build(dataset), cfg.test_evaluator
 
 
-def _inputs(model: ExportedModel, dataset: Any, most: int, label: str) -> Iterator[np.ndarray]:
-    """Images spread over the split as the network gets them, or else tiles of them."""
-    count, tiles = most if model.tile else min(most, len(dataset)), random.Random(0)
+def _images_of(options: EvaluateOptions, folder: str) -> list[Any]:
+    dataset, _ = _split(options, folder)
+    chosen = spread(range(len(dataset)), CALIBRATION_IMAGES)
+    return [dataset.get_data_info(number)["img_path"] for number in chosen]
+
+
+def _backbone_images(options: EvaluateOptions, folder: str) -> list[list[Any]]:
+    """Of train and val. Any dataset will do, whatever its task and classes."""
+    splits = "train", "val"
+    if options.data:
+        dataset, _ = inspect_dataset(Folder(options.data, Path(folder)), stuff_classes=None)
+        chosen = (spread(dataset.splits().get(name, []), CALIBRATION_IMAGES) for name in splits)
+        if all(images := [[sample.image for sample in samples] for samples in chosen]):
+            return images
+    elif options.config or read_checkpoint(options.checkpoint).config:
+        return [_images_of(replace(options, split=name), folder) for name in splits]
+    raise DataError(
+        f"{option('int8', True)} needs training and validation images like those that the backbone "
+        f"will see. Give a dataset that `swin-dense check` accepts with {option('data')}."
+    )
+
+
+def _inputs(model: ExportedModel, paths: list[Any], label: str) -> Iterator[np.ndarray]:
+    """The images as the network gets them, or else tiles of them."""
+    tile = model.tile or (None if model.test_steps else _UNRESIZED_TILE)
+    count, tiles = CALIBRATION_IMAGES if model.tile else len(paths), random.Random(0)
     for number in tracked(range(count), label, count):
-        path = dataset.get_data_info(number * len(dataset) // count)["img_path"]
-        image = open_image(still_of(path), model)
+        image = open_image(still_of(paths[number % len(paths)]), model)
         rows, columns = (slice(0, side) for side in image.size)
-        if model.tile:
-            rows, columns = tiles.choice(Tiling.of(model.tile).windows(image.size))
+        if tile:
+            rows, columns = tiles.choice(Tiling.of(tile).windows(image.size))
         pixels, _ = image.read(rows)
-        yield model.prepare(pixels[:, columns], native_size=bool(model.tile)).data[None]
+        yield model.prepare(pixels[:, columns], native_size=bool(tile)).data[None]
 
 
 def _scores(files: dict[str, ExportedModel], dataset: Any, metrics: Any) -> tuple[dict, dict]:
@@ -142,10 +165,10 @@ def _predicted(model: ExportedModel, path: str) -> Result:
     return result
 
 
-def _feature_errors(files: dict[str, ExportedModel], dataset: Any) -> tuple[dict, dict]:
+def _feature_errors(files: dict[str, ExportedModel], paths: list[Any]) -> tuple[dict, dict]:
     """A backbone has no score: each level's distance from fp32, as a share of its norm."""
     errors, seconds = defaultdict(list), defaultdict(list)
-    for images in _inputs(files["fp32"], dataset, CALIBRATION_IMAGES, "comparing"):
+    for images in _inputs(files["fp32"], paths, "comparing"):
         levels = {}
         for name, model in files.items():
             start = time.perf_counter()

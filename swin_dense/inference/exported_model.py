@@ -38,8 +38,8 @@ class ExportedModel:
         self.pixel_type, self.tile = facts.get("pixel_type"), facts.get("tile")
         self.best_threshold = facts.get("best_threshold")
         self.channels = model.graph.input[0].type.tensor_type.shape.dim[1].dim_value
-        self._resizers = []
-        for step in facts["test_steps"]:
+        self.test_steps, self._resizers = facts["test_steps"], []
+        for step in self.test_steps:
             if (resizer := resizer_for(step)) is None:
                 raise CheckpointError(
                     f"The images of {path} go through {step}, which is known only to OpenMMLab. "

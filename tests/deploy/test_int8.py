@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from onnx.numpy_helper import to_array
 
 import swin_dense as sd
 from swin_dense.deploy.quantization import quantize
@@ -30,8 +31,10 @@ def test_it_stays_near_fp32_whatever_the_batch(name):
     assert 1e-3 < error(found, outputs_of(session_of(exact), images)["logits"]) < 0.05
     np.testing.assert_allclose(outputs_of(session, images[1:])["logits"][0], found[1], atol=0.01)
     weights = [x for x in graph.graph.initializer if len(x.dims) > 1]
-    in_int8 = sum(np.prod(x.dims) for x in weights if x.data_type == onnx.TensorProto.INT8)
-    assert in_int8 > 0.9 * sum(np.prod(x.dims) for x in weights)
+    in_int8 = [to_array(x) for x in weights if x.data_type == onnx.TensorProto.INT8]
+    assert sum(x.size for x in in_int8) > 0.9 * sum(np.prod(x.dims) for x in weights)
+    # AVX2's vpmaddubsw adds two products of a uint8 and a weight in a saturating int16.
+    assert 2 * 255 * max(np.abs(x.astype(int)).max() for x in in_int8) < 2**15
 
 
 def test_a_layer_that_an_outlier_would_blind_stays_in_fp32():
@@ -84,10 +87,14 @@ def test_the_command_prints_both_and_warns_of_a_loss(release, monkeypatch, capsy
     assert float(lost) == pytest.approx(100 * (fp32 - int8), abs=0.2)
 
 
-def test_a_backbone_is_compared_by_its_features(release):
-    release("classification")
-    done = sd.export("run", "m.onnx", int8=True, backbone=True, data="data")
+def test_bare_weights_take_any_dataset_and_are_compared_by_their_features(shapes, tmp_path):
+    torch.manual_seed(0)
+    net = sd.SwinDense(embed_dims=16, depths=[1] * 4, num_heads=[1, 2, 2, 4])
+    torch.save(net.state_dict(), weights := tmp_path / "swin.pth")
+    done = sd.export(weights, tmp_path / "m.onnx", int8=True, backbone=True, data=shapes)
     assert 0 < done.trials["int8"].scores["stride32 error"] < 0.1
+    with pytest.raises(sd.UserError, match="Give a dataset"):
+        sd.export(weights, tmp_path / "m.onnx", int8=True, backbone=True)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,8 @@ from .fast.settings import Settings, Weights
 from .fast.torch_steps import TorchSteps
 from .options import BlockOptions
 
+_FUSED = (nn.LayerNorm, nn.Linear, nn.Linear) * 2
+
 
 class Mlp(nn.Module):
     def __init__(self, width: int, options: BlockOptions) -> None:
@@ -58,11 +60,11 @@ class Block(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         gates = self._draw_gates(x)
         compute: Callable[[Tensor, Tensor | None], Tensor] = self._layer_by_layer
-        if self._can_fuse(x):
-            backend = getattr(self, self.mixer_name).backend_for(x)
+        if fusable := self._fusable_layers(x):
+            backend = fusable[0].backend_for(x)
             if backend != "triton" and not on_accelerator(x):
-                return cpu_block(x, gates, *self._parts(x), self.with_cp)
-            compute = partial(self._in_few_launches, backend)
+                return cpu_block(x, gates, *self._parts(x, *fusable), self.with_cp)
+            compute = partial(self._in_few_launches, backend, fusable)
         if self.with_cp and torch.is_grad_enabled():
             return checkpoint(compute, x, gates, use_reentrant=False)
         return compute(x, gates)
@@ -74,8 +76,10 @@ class Block(nn.Module):
             x = x + (branch if gates is None else branch * gates[i, :, None, None, None])
         return x
 
-    def _in_few_launches(self, backend: str, x: Tensor, gates: Tensor | None) -> Tensor:
-        settings, weights = self._parts(x)
+    def _in_few_launches(
+        self, backend: str, fusable: tuple, x: Tensor, gates: Tensor | None
+    ) -> Tensor:
+        settings, weights = self._parts(x, *fusable)
         steps: Callable[[Settings, torch.device], Steps] = TorchSteps
         if backend == "triton":
             from .fast.triton_steps import TritonSteps
@@ -83,12 +87,10 @@ class Block(nn.Module):
             steps = TritonSteps
         return accelerator_block(x, gates, settings, weights, steps(settings, x.device))
 
-    def _parts(self, x: Tensor) -> tuple[Settings, Weights]:
-        attn, mlp = getattr(self, self.mixer_name), self.mlp
-        layers = self.norm1, attn.qkv, attn.proj, self.norm2, mlp.fc1, mlp.fc2
+    def _parts(self, x: Tensor, attn: WindowAttention, *layers: Any) -> tuple[Settings, Weights]:
         batch, height, width, _ = x.shape
         window, shift = attn.geometry(height, width)
-        tensors = (tensor for layer in layers for tensor in (layer.weight, layer.bias))
+        tensors = [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
         weights = Weights(attn.table_for(window), attn.logit_scale_per_head(), *tensors)
         if (bias := attn.added_qkv_bias()) is not None:
             weights = weights._replace(qkv_bias=bias)
@@ -96,26 +98,26 @@ class Block(nn.Module):
         eps = layers[0].eps, layers[3].eps
         return Settings(*geometry, self.post_norm, eps, matmul_dtype(weights.qkv)), weights
 
-    def _can_fuse(self, x: Tensor) -> bool:
-        """The fused form knows the paper's layers alone, and calls none of them."""
+    def _fusable_layers(self, x: Tensor) -> tuple | None:
+        """The attention, then the layers in the order of `Weights`. None if one must be called.
+
+        The fused form knows the paper's layers alone, and calls none of them.
+        """
         if self.backend == "reference" or is_recording():
-            return False
+            return None
+        # Not a fake tensor, whose indices would be cached.
+        if type(x) not in (Tensor, nn.Parameter) or not x.numel():
+            return None
         attn, mlp = getattr(self, self.mixer_name), self.mlp
-        return (
-            type(x) in (Tensor, nn.Parameter)  # not a fake tensor, whose indices would be cached
-            and x.numel() > 0
-            and type(attn).forward is WindowAttention.forward
-            and is_stock(attn, type(attn))
-            and is_stock(mlp, Mlp)
-            and all(is_stock(norm, nn.LayerNorm) for norm in (self.norm1, self.norm2))
-            and all(is_stock(fc, nn.Linear) for fc in (attn.qkv, attn.proj, mlp.fc1, mlp.fc2))
-            and is_stock(mlp.act, nn.GELU)
-            and mlp.act.approximate == "none"
-            and all(
-                is_stock(drop, nn.Dropout) and not (drop.training and drop.p)
-                for drop in (attn.attn_drop, attn.proj_drop, mlp.drop)
-            )
-        )
+        is_attention = type(attn).forward is WindowAttention.forward
+        if not (is_attention and is_stock(attn, type(attn)) and is_stock(mlp, Mlp)):
+            return None
+        for drop in (attn.attn_drop, attn.proj_drop, mlp.drop):
+            if not is_stock(drop, nn.Dropout) or (drop.training and drop.p):
+                return None
+        layers = self.norm1, attn.qkv, attn.proj, self.norm2, mlp.fc1, mlp.fc2
+        exact_gelu = is_stock(act := mlp.act, nn.GELU) and act.approximate == "none"
+        return (attn, *layers) if exact_gelu and all(map(is_stock, layers, _FUSED)) else None
 
     def _draw_gates(self, x: Tensor) -> Tensor | None:
         """Drop path, (2, B): for each branch and image, 0 or 1 / the chance of being kept."""

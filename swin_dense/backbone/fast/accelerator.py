@@ -21,6 +21,7 @@ from .settings import Settings, Weights
 # Up to this width, qkv is computed again and not kept. Such stages hold most of the activations,
 # and few of the FLOPs.
 NARROW = 192
+_LINEAR = [name + part for name in ("qkv", "proj", "fc1", "fc2") for part in ("", "_bias")]
 
 
 class Norm(NamedTuple):
@@ -41,7 +42,10 @@ class JoinGradients(NamedTuple):
 
 
 class Steps(Protocol):
-    """All that a block does but its matmuls. Maps are (tokens, channels), and a gate (B, 1)."""
+    """All that a block does but its matmuls. Maps are (tokens, channels)."""
+
+    def gates(self, by_image: Tensor) -> tuple[Tensor, ...]:
+        """Drop path's (2, B) factors, as the `gate` of each branch."""
 
     def join(self, x: Tensor, branch: Any, gate: Any, norm: Norm | None) -> tuple[Tensor, Any]:
         """The stream, and its norm in the matmuls' dtype if the norm comes first."""
@@ -70,19 +74,21 @@ def accelerator_block(
     x: Tensor, gates: Tensor | None, settings: Settings, weights: Weights, steps: Steps
 ) -> Tensor:
     """(B, H, W, C) -> (B, H, W, C). `gates` is drop path's (2, B)."""
+    each = (None, None) if gates is None else steps.gates(gates)
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *weights)):
-        return _Differentiable.apply(x, gates, settings, steps, *weights)
-    with without_autocast(x):
-        return _forward(x, gates, settings, _cast(weights, settings.dtype), steps, None)
+        return _Differentiable.apply(x, each, settings, steps, *weights)
+    with torch.no_grad(), without_autocast(x):
+        return _forward(x, each, settings, _cast(weights, settings.dtype), steps, None)
 
 
 def _cast(weights: Weights, dtype: torch.dtype) -> Weights:
     """The linear layers in the matmuls' dtype."""
     if weights.qkv.dtype == dtype:
         return weights
-    names = (name + part for name in ("qkv", "proj", "fc1", "fc2") for part in ("", "_bias"))
-    linear = ((name, getattr(weights, name)) for name in names)
-    return weights._replace(**{name: t.to(dtype) for name, t in linear if t is not None})
+    given = {name: t for name in _LINEAR if (t := getattr(weights, name)) is not None}
+    cast = {name: torch.empty_like(t, dtype=dtype) for name, t in given.items()}
+    torch._foreach_copy_([*cast.values()], [*given.values()])  # one launch, as in torch.optim
+    return weights._replace(**cast)
 
 
 def _norms(settings: Settings, w: Weights) -> tuple[Norm | None, Norm | None, Norm | None]:
@@ -102,7 +108,6 @@ def _forward(
     """Appends to `kept` what the backward pass needs. All else is freed as soon as it is used."""
     keep = (lambda tensors: None) if kept is None else kept.extend
     shape, norms, post_norm = x.shape, _norms(settings, w), settings.post_norm
-    gates = (None, None) if gates is None else gates.unsqueeze(2).unbind()
 
     x = x.contiguous().view(-1, shape[-1])
     y = _feed(*steps.join(x, None, None, norms[0]), settings)
@@ -124,20 +129,21 @@ def _forward(
 class _Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, gates: Tensor | None, settings: Settings, steps: Steps, *tensors: Any
+        ctx: Any, x: Tensor, gates: tuple, settings: Settings, steps: Steps, *tensors: Any
     ) -> Tensor:
         ctx.settings, ctx.steps = settings, steps
         kept: list[Tensor | None] = []
         with without_autocast(x):
             weights = _cast(Weights(*tensors), settings.dtype)
             out = _forward(x, gates, settings, weights, steps, kept)
-        ctx.save_for_backward(gates, *weights, *kept)
+        ctx.save_for_backward(*gates, *weights, *kept)
         return out.detach()  # no longer a view, so a caller may change it in place
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gates, *saved = ctx.saved_tensors
+        saved = ctx.saved_tensors
+        gates, saved = saved[:2], saved[2:]
         count, wanted = len(Weights._fields), Weights(*ctx.needs_input_grad[4:])
         with without_autocast(grad):
             grad, grads = _backward(
@@ -158,7 +164,6 @@ def _backward(
 ) -> tuple[Tensor, Weights]:
     x, qkv, middle, attention_out, hidden, mlp_out, *for_attention = kept
     shape, norms, post_norm = grad.shape, _norms(settings, w), settings.post_norm
-    gates = (None, None) if gates is None else gates.unsqueeze(2).unbind()
     grad = grad.contiguous().view(x.shape)
 
     last = steps.join_backward(grad, None, mlp_out, gates[1], norms[2], True)
@@ -170,9 +175,10 @@ def _backward(
     second = steps.join_backward(last.stream, grad.mm(w.fc1), normalised, gates[0], norms[1], True)
     fc1 = grad.t().mm(_feed(middle, second.feed, settings)) if wanted.fc1 else None
 
+    feed = None
     if qkv is None:
-        y = _feed(*steps.join(x, None, None, norms[0]), settings)
-        qkv = F.linear(steps.to_windows(y), w.qkv, w.qkv_bias)
+        feed = steps.to_windows(_feed(*steps.join(x, None, None, norms[0]), settings))
+        qkv = F.linear(feed, w.qkv, w.qkv_bias)
     grad_branch = steps.to_windows(second.branch)
     grad = grad_branch.mm(w.proj)
     y, grad, qkv_bias, table, logit_scales = steps.attend_backward(grad, qkv, w, *for_attention)
@@ -181,7 +187,9 @@ def _backward(
 
     grad_feed = steps.from_windows(grad.mm(w.qkv))
     first = steps.join_backward(second.stream, grad_feed, x, None, norms[0], False)
-    qkv = grad.t().mm(steps.to_windows(_feed(x, first.feed, settings))) if wanted.qkv else None
+    if wanted.qkv and feed is None:
+        feed = steps.to_windows(_feed(x, first.feed, settings))
+    qkv = grad.t().mm(feed) if wanted.qkv else None
 
     norm1, norm2 = (second, last) if post_norm else (first, second)
     return first.stream.view(shape), Weights(

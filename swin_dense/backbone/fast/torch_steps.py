@@ -15,6 +15,8 @@ from .accelerator import JoinGradients, Norm
 from .settings import Settings, Weights
 
 MOST_WINDOWS = 2**16 - 1  # in one call of CUDA's attention kernels
+_gelu_backward = torch.ops.aten.gelu_backward.grad_input
+_layer_norm_backward = torch.ops.aten.native_layer_norm_backward.default
 
 
 class TorchSteps:
@@ -22,7 +24,7 @@ class TorchSteps:
 
     def __init__(self, settings: Settings, device: torch.device) -> None:
         (batch, height, width), window, shift = settings.shape, settings.window, settings.shift
-        self.settings, self.by_image = settings, (batch, -1)
+        self.settings = settings
         grid = batch, windows_along(height, window), windows_along(width, window)
         self.slot_count = batch * grid[1] * grid[2] * window**2
         slots = torch.arange(self.slot_count, device=device).view(batch, -1, window**2, 1)
@@ -31,20 +33,24 @@ class TorchSteps:
         self.mask_kinds = None
         if shift:
             kinds = slots.new_zeros(grid)
-            kinds[:, :, -1].fill_(1)
-            kinds[:, -1].add_(2)
+            kinds.select(2, -1).fill_(1)
+            kinds.select(1, -1).add_(2)
             self.mask_kinds = kinds.view(-1)
+
+    def gates(self, by_image: Tensor) -> tuple[Tensor, ...]:
+        """(tokens, 1) each."""
+        _, height, width = self.settings.shape
+        return by_image.view(2, -1, 1).expand(-1, -1, height * width).reshape(2, -1, 1).unbind()
 
     def join(self, x: Tensor, branch: Any, gate: Any, norm: Norm | None) -> tuple[Tensor, Any]:
         post_norm = self.settings.post_norm
         if branch is not None:
             if norm and post_norm:
                 branch = _layer_norm(branch, norm).to(x.dtype)
-            if gate is None:
-                x = x + branch
-            else:
-                x = x.view(self.by_image).addcmul(branch.view(self.by_image), gate).view(x.shape)
-        return x, _layer_norm(x, norm).to(self.settings.dtype) if norm and not post_norm else None
+            x = x + branch if gate is None else x.addcmul(branch, gate)
+        if post_norm or not norm:
+            return x, None
+        return x, _cast(_layer_norm(x, norm), self.settings.dtype)
 
     def join_backward(
         self, grad: Tensor, grad_feed: Any, normalised: Any, gate: Any, norm: Any, branch: bool
@@ -53,23 +59,24 @@ class TorchSteps:
         feed = of_weight = of_bias = None
         if norm and not post_norm:
             feed, grad_feed, of_weight, of_bias = _replay_norm(grad_feed, normalised, norm)
-            feed = feed.to(dtype)
+            feed = _cast(feed, dtype)
         if grad_feed is not None:
-            grad = torch.add(grad, grad_feed, out=torch.empty_like(grad))
+            total = grad_feed if grad_feed.dtype == grad.dtype else torch.empty_like(grad)
+            grad = torch.add(grad, grad_feed, out=total)
         if not branch:
             return JoinGradients(grad, None, None, of_weight, of_bias, feed)
 
         of_branch = grad
         if gate is not None:  # the product is cast as it is written
             of_branch = torch.empty_like(grad, dtype=grad.dtype if post_norm else dtype)
-            torch.mul(grad.view(self.by_image), gate, out=of_branch.view(self.by_image))
+            torch.mul(grad, gate, out=of_branch)
         if post_norm:
             _, of_branch, of_weight, of_bias = _replay_norm(of_branch, normalised, norm)
-        of_branch = of_branch.to(dtype)
+        of_branch = _cast(of_branch, dtype)
         return JoinGradients(grad, of_branch, _total(of_branch), of_weight, of_bias, feed)
 
     def gelu_backward(self, grad: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        torch.ops.aten.gelu_backward.grad_input(grad, hidden, grad_input=grad)
+        _gelu_backward(grad, hidden, grad_input=grad)
         return grad, _total(grad), F.gelu(hidden)
 
     def to_windows(self, tokens: Tensor) -> Tensor:
@@ -81,39 +88,40 @@ class TorchSteps:
         return rows.index_select(0, self.slots)
 
     def attend(self, qkv: Tensor, weights: Weights) -> tuple[Tensor, tuple[Tensor, ...]]:
-        q, k, v = self._heads(qkv, 3)
-        return _rows(self._attention(q, k, v, self._bias(weights.table), weights.logit_scales)), ()
+        """Keeps the bias of each kind of window, the shift's mask included."""
+        bias = _cast(weights.table, self.settings.dtype).t().index_select(1, self.index[1])
+        bias = bias.view(1, self.settings.heads, self.settings.window**2, -1)
+        if self.mask_kinds is not None:
+            bias = bias + self.masks
+        return self._attend(qkv, self._of_each_window(bias), weights.logit_scales), (bias,)
 
     def attend_backward(self, grad: Tensor, qkv: Tensor, weights: Weights, *kept: Tensor) -> Any:
-        inputs = *self._heads(qkv, 3), self._bias(weights.table), weights.logit_scales
+        inputs = qkv, self._of_each_window(kept[0]), weights.logit_scales
         leaves = [tensor.detach().requires_grad_() for tensor in inputs if tensor is not None]
         with torch.enable_grad():
-            out = self._attention(*leaves)
-        q, k, v, bias, *scales = torch.autograd.grad(out, leaves, self._heads(grad, 1))
-        grad_qkv = torch.stack([part.transpose(1, 2) for part in (q, k, v)], 2).view(qkv.shape)
+            out = self._attend(*leaves)
+        grad_qkv, bias, *scales = torch.autograd.grad(out, leaves, grad)
 
         bias = _total(bias).flatten(1)
-        table = bias.new_zeros(weights.table.shape)
-        table.index_add_(0, self.index[0], bias.t())
-        return _rows(out.detach()), grad_qkv, _total(grad_qkv), table, scales[0] if scales else None
+        table = bias.new_zeros(weights.table.shape).index_add_(0, self.index[0], bias.t())
+        return out, grad_qkv, _total(grad_qkv), table, scales[0] if scales else None
 
-    def _heads(self, rows: Tensor, parts: int) -> tuple[Tensor, ...]:
-        """(slots, parts * C) -> parts of (windows, heads, window ** 2, C / heads)"""
-        tokens = self.settings.window**2
-        windows = rows.view(rows.shape[0] // tokens, tokens, parts, self.settings.heads, -1)
-        return windows.permute(2, 0, 3, 1, 4).unbind()
-
-    def _bias(self, table: Tensor) -> Tensor:
-        """(1 or windows, heads, tokens, tokens), the shift's mask included."""
-        tokens = self.settings.window**2
-        bias = table.to(self.settings.dtype).t().index_select(1, self.index[1])
-        bias = bias.view(1, self.settings.heads, tokens, -1)
+    def _of_each_window(self, bias: Tensor) -> Tensor:
+        """(1 or windows, heads, tokens, tokens)"""
         if self.mask_kinds is not None:
-            bias = (bias + self.masks).index_select(0, self.mask_kinds)
-        return bias[..., :tokens]
+            bias = bias.index_select(0, self.mask_kinds)
+        return bias.narrow(3, 0, self.settings.window**2)
+
+    def _attend(self, qkv: Tensor, bias: Tensor, logit_scales: Tensor | None = None) -> Tensor:
+        """(slots, 3C) -> (slots, C). Split ahead of the transpose, qkv's gradient is one copy."""
+        tokens = self.settings.window**2
+        parts = qkv.view(self.slot_count // tokens, tokens, 3, self.settings.heads, -1).unbind(2)
+        q, k, v = [part.transpose(1, 2) for part in parts]
+        out = self._attention(q, k, v, bias, logit_scales)
+        return out.transpose(1, 2).reshape(self.slot_count, -1)
 
     def _attention(
-        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, logit_scales: Tensor | None = None
+        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor, logit_scales: Tensor | None
     ) -> Tensor:
         if q.shape[0] > MOST_WINDOWS:
             whole = q, k, v, bias.expand(len(q), -1, -1, -1)
@@ -154,25 +162,25 @@ def _without_cudnn() -> Iterator[None]:
             cuda.enable_cudnn_sdp(True)
 
 
-def _rows(heads: Tensor) -> Tensor:
-    """(windows, heads, tokens, C / heads) -> (slots, C)"""
-    return heads.transpose(1, 2).reshape(-1, heads.shape[1] * heads.shape[3])
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`to` costs the host microseconds even where it has nothing to do."""
+    return x if x.dtype == dtype else x.to(dtype)
 
 
 def _total(x: Tensor) -> Tensor:
     """The sum over the first dimension, in float32 at least."""
-    return x.sum(0, dtype=torch.promote_types(x.dtype, torch.float32))
+    return x.sum(0, dtype=torch.float32 if x.itemsize < 4 else None)
 
 
 def _layer_norm(x: Tensor, norm: Norm) -> Tensor:
     """In the dtype of its weight, as under autocast."""
-    return torch.layer_norm(x.to(norm.weight.dtype), norm.weight.shape, *norm)
+    return torch.layer_norm(_cast(x, norm.weight.dtype), norm.weight.shape, *norm)
 
 
 def _replay_norm(grad: Tensor, x: Tensor, norm: Norm) -> tuple[Tensor, ...]:
     """The output again, and the gradients of the input, the weight and the bias."""
-    (weight, bias, _), x = norm, x.to(norm.weight.dtype)
+    (weight, bias, _), x = norm, _cast(x, norm.weight.dtype)
     out, mean, rstd = torch.native_layer_norm(x, weight.shape, *norm)
     wanted = [True, True, bias is not None]
-    backward = torch.ops.aten.native_layer_norm_backward.default
-    return out, *backward(grad.to(x.dtype), x, weight.shape, mean, rstd, weight, bias, wanted)
+    grad = _cast(grad, x.dtype)
+    return out, *_layer_norm_backward(grad, x, weight.shape, mean, rstd, weight, bias, wanted)

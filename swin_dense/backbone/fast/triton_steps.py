@@ -22,6 +22,9 @@ class TritonSteps:
         support.check_device(device)
         self.programs = launch.most_programs(device)
 
+    def gates(self, by_image: Tensor) -> tuple[Tensor, ...]:
+        return by_image.unbind()
+
     def join(self, x: Tensor, branch: Any, gate: Any, norm: Norm | None) -> tuple[Tensor, Any]:
         if branch is None and norm is None:
             return x, None

@@ -31,6 +31,7 @@ def matmul_library(request, monkeypatch):
         pytest.skip("this torch has no oneDNN")
     dtypes = (torch.float32,) if request.param == "oneDNN" else ()
     monkeypatch.setattr(matmul, "_onednn_dtypes", lambda: dtypes)
+    monkeypatch.setattr(matmul, "_is_intel", lambda: False)
 
 
 @pytest.fixture(scope="session")

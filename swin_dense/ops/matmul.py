@@ -2,10 +2,12 @@
 
 For float32 torch calls MKL, which runs at half speed on AMD processors with AVX-512. oneDNN does
 not, and it can also apply GELU or add the residual while the result is still in registers. With
-AVX2 alone, MKL is the faster.
+AVX2 alone MKL is the faster, and so it is on Intel's processors, but for the product with GELU.
 """
 
+import platform
 from functools import cache
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -20,7 +22,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if suits_onednn(x):  # the last argument is GELU's approximation
+    if _has_onednn(x):  # the last argument is GELU's approximation
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "gelu", [], "none")
     return torch.ops.aten.gelu_(F.linear(x, weight, bias))
 
@@ -47,8 +49,17 @@ def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
 
 
 def suits_onednn(x: Tensor) -> bool:
-    enabled = bool(torch.backends.mkldnn.enabled)
-    return enabled and x.device.type == "cpu" and x.dtype in _onednn_dtypes()
+    return not (x.dtype == torch.float32 and _is_intel()) and _has_onednn(x)
+
+
+def _has_onednn(x: Tensor) -> bool:
+    return bool(torch.backends.mkldnn.enabled) and x.is_cpu and x.dtype in _onednn_dtypes()
+
+
+@cache
+def _is_intel() -> bool:
+    linux = Path("/proc/cpuinfo")
+    return "GenuineIntel" in (linux.read_text() if linux.exists() else platform.processor())
 
 
 @cache

@@ -222,7 +222,8 @@ def _has_two_tones(mask: np.ndarray, tone: TwoTone) -> bool:
     if np.ptp(mask, axis=2).any():  # JPEG leaves few even pixels in a small area of another hue
         hue = np.abs(mask - mask.max(axis=2, keepdims=True) * colour / level).max(axis=2)
         third += cv2.erode((hue > level / 3).astype(np.uint8), np.ones((5, 5), np.uint8)).sum()
-    return bool(third <= (16 if tone.noise else 0))
+    shaded = (np.abs(mask.max(axis=2) / level - 0.5) < 0.5 - _JPEG_NOISE).sum()
+    return bool(third <= (max(16, shaded / 100) if tone.noise else 0))  # a wide blur has flat spots
 
 
 def _is_even(mask: np.ndarray, tolerance: float) -> np.ndarray:

@@ -238,10 +238,12 @@ def _choose_val(samples: list[Sample], problems: Problems) -> list[Sample]:
 def _photos(samples: list[Sample], problems: Problems) -> list[_Photo]:
     """The images grouped by the photo that they show, in the order of their ranks."""
     names = _photo_names(samples)
-    if len(set(names.values())) == 1 and len(set(map(_plain_name, samples))) > 1:
+    shown = {(name, each) for sample, name in names.items() for each in _learned(sample)}
+    is_hopeless = len(shown) == len({each for _, each in shown})  # no class is in two photos
+    if is_hopeless and len(set(names.values())) < len(set(map(_plain_name, samples))):
         problems.say(
             WARNING,
-            "All images are named as pieces of one photo, so train and val share it",
+            "The images are named as pieces of one photo for each class, which train and val share",
             "If they are, the scores will flatter: add other photos, or a val split of your own.",
         )
         names = {sample: _plain_name(sample) for sample in samples}

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-_FLOAT32_END = 3.4e38  # GDAL's usual marker for floats, which tags often state with few digits
+_FLOAT32_END = 3.4e38  # GDAL's usual marker for floats, with or without a tag
+_USUAL_MARKERS = (-9999, -32767, -32768, -99999)
 
 
 def split_nodata(pixels: np.ndarray, value: float | None) -> tuple[np.ndarray, np.ndarray | None]:
@@ -16,13 +17,17 @@ def split_nodata(pixels: np.ndarray, value: float | None) -> tuple[np.ndarray, n
         return pixels, None
     with np.errstate(over="ignore"):
         image = pixels if unsigned else pixels.astype(np.float32)
-    missing = ~np.isfinite(image)
-    if value is not None and abs(value) >= _FLOAT32_END:
-        missing |= np.abs(image) >= _FLOAT32_END
-    elif value is not None:
+    missing = ~(np.abs(image) < np.float32(_FLOAT32_END))
+    if value is not None and abs(value) < _FLOAT32_END:
         missing |= pixels == value
     nodata = np.asarray(missing.all(axis=2) if unsigned else missing.any(axis=2))
     return (fill_nodata(image, nodata), nodata) if nodata.any() else (image, None)
+
+
+def untagged_marker(image: np.ndarray) -> int | None:
+    """The lowest value of a float image, if it is one that commonly stands for no-data."""
+    lowest = image.min() if image.dtype.kind == "f" else None
+    return next((marker for marker in _USUAL_MARKERS if marker == lowest), None)
 
 
 def fill_nodata(image: np.ndarray, nodata: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from . import rle
 from .channels import has_opaque_alpha
+from .nodata import untagged_marker
 from .orientation import swaps_axes
 from .reading import (
     decode,
@@ -35,6 +36,8 @@ class ImageFacts:
     opaque_last_channel: bool = False
     transparent: bool = False
     nodata: rle.Rle | None = None  # upright
+    untagged_marker: int | None = None
+    cut_out: bool = False  # the last of two or four channels is only transparent or opaque
     pages: int = 1
     unread_pages: int = 0
 
@@ -61,9 +64,18 @@ def probe_image(path: Path, max_pixels: int, *, thorough: bool) -> ImageFacts:
         opaque_last_channel=has_opaque_alpha(pixels),
         transparent=alpha is not None and bool(alpha.min() < np.iinfo(alpha.dtype).max),
         nodata=None if nodata is None else rle.encode(nodata),
+        untagged_marker=untagged_marker(pixels),
+        cut_out=_is_cut_out(pixels),
         pages=stored.pages,
         unread_pages=stored.unread_pages,
     )
+
+
+def _is_cut_out(pixels: np.ndarray) -> bool:
+    if pixels.shape[2] not in (2, 4) or pixels.dtype.kind != "u":
+        return False
+    hidden = pixels[..., -1] == 0
+    return bool(hidden.any() and (hidden | (pixels[..., -1] == np.iinfo(pixels.dtype).max)).all())
 
 
 def _probe_ordinary(path: Path, max_pixels: int, thorough: bool) -> ImageFacts | None:

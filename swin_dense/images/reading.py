@@ -1,5 +1,6 @@
 """One decoder for checking, training and prediction. A file's content decides, not its suffix."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -42,6 +43,9 @@ _PLUGINS: dict[bytes, Callable[[str], Image.Image]] = {
 _PNG_BIT_DEPTH_OFFSET = 24
 _MIN_IS_BLACK, _RGB, _PALETTE, _YCBCR = 1, 2, 3, 6  # TIFF's colour models
 _TIFF_JPEG, _GDAL_NODATA = 7, 42113
+
+# tifffile logs an error, for each file, about GDAL's usual no-data value. The tag is parsed here.
+logging.getLogger("tifffile").addFilter(lambda record: "GDAL_NODATA" not in str(record.msg))
 
 
 @dataclass(frozen=True)

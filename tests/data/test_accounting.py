@@ -138,6 +138,7 @@ def test_harmless_extras_are_named(tmp_path, more, said):
         {"a/p{n}.jpg": photo, "b/q{n}.jpg": photo, "y/p{n}.npy": ""},
         {"a/{n}.jpg": photo, "b/1{n}.jpg": photo, "train.csv": rows("id,label", "{n},cat")},
         {"a/p{n}.tif": photo, "b/q{n}.tif": photo, "x.json": dict(type="FeatureCollection")},
+        {"a/p{n}.png": photo, "b/p{n}.jpg": drawing},
         {"a/p{n}.tif": photo, "b/q{n}.tif": photo, "a/p{n}.roi": "Iout"},
         {"a/p{n}.jpg": photo, "b/q{n}.jpg": photo, "labels.xlsx": "PK"},
         {"a/p{n}.jpg": photo, "b/q{n}.jpg": photo, "faces_gt.txt": "a/p0.jpg\n1\n4 3 12 14"},

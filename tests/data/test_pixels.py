@@ -77,9 +77,15 @@ def write_rasters(root, pixels, **options):
 
 @pytest.mark.parametrize(
     ("dtype", "value", "tag"),
-    [("float32", -9999, "-9999"), ("float32", np.nan, ""), ("uint16", 65535, "65535")],
+    [
+        ("float32", -9999, "-9999"),
+        ("float32", np.nan, ""),
+        ("uint16", 65535, "65535"),
+        ("float32", np.finfo("f4").min, "-3.4028234663852886e+38"),
+        ("float32", np.finfo("f4").min, ""),
+    ],
 )
-def test_no_data_is_neither_normalised_nor_learned(tmp_path, dtype, value, tag):
+def test_no_data_is_neither_normalised_nor_learned(tmp_path, caplog, dtype, value, tag):
     root = lay_out(tmp_path, {"masks/p{n}.png": binary})
     pixels = photo(0)[..., 0].astype(dtype)
     pixels[:16] = value
@@ -88,6 +94,20 @@ def test_no_data_is_neither_normalised_nor_learned(tmp_path, dtype, value, tag):
     assert (*data.mean, *data.std) == pytest.approx((pixels[16:].mean(), pixels[16:].std()))
     labels = label_maps(root)[1]["p0"]
     assert (labels[:16] == 255).all() and np.array_equal(labels[16:], binary(0, 1)[16:])
+    assert "GDAL_NODATA" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("pixels", "said"),
+    [
+        (np.where(binary(0), np.float32(-9999), 1), "p0.tif: -9999"),
+        (np.dstack([photo(0), binary(0)]), "looks like transparency"),
+    ],
+)
+def test_no_data_without_a_tag_is_named(tmp_path, pixels, said):
+    root = lay_out(tmp_path, {"masks/p{n}.png": binary})
+    write_rasters(root, pixels, planarconfig="contig")
+    assert said in str(check(root))
 
 
 def test_objects_on_no_data_are_dropped_and_pages_are_named(tmp_path):

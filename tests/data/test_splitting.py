@@ -63,6 +63,11 @@ def test_numbered_images_with_one_ending_are_no_slices():
     assert {stem.split("_")[0] for stem in val} == {"liver", "lung"}
 
 
+def test_a_photo_is_parted_only_where_no_class_is_in_two():
+    _, val = sides({f"{name}_patch{n}": name for name in "ab" for n in range(10)})
+    assert {stem[0] for stem in val} == {"a", "b"} and len(val) < 7
+
+
 def test_a_stated_split_that_parts_a_photo_is_named():
     dataset = dataset_of({f"field{n}_tile{k}": "a" for n in range(3) for k in range(2)})
     dataset.samples[0].split = "val"

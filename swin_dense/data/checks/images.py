@@ -28,6 +28,16 @@ _NODATA = Kind(
     "Images with no-data pixels (NaN, or by the file's tag), which are neither learned nor scored",
 )
 _ALL_NODATA = Kind(WARNING, "Images that are no-data everywhere", "Check the tag, or remove them.")
+_UNTAGGED = Kind(
+    WARNING,
+    "Images with a value that often stands for no-data, which is learned, as no tag says so",
+    "If it does, tag them: `gdal_edit -a_nodata VALUE FILE`.",
+)
+_CUT_OUT = Kind(
+    WARNING,
+    "TIFFs whose last channel looks like transparency, and is learned as a channel",
+    "If it marks no-data, save the images without it, and with a no-data value.",
+)
 _PAGES = Kind(
     NOTE,
     "Multi-page TIFFs, whose pages are read as the channels of one image",
@@ -63,6 +73,10 @@ def read_images(dataset: Dataset, problems: Problems) -> None:
             if facts.nodata:
                 share = rle.area(facts.nodata) / (facts.width * facts.height)
                 problems.add(_NODATA if share < 1 else _ALL_NODATA, sample, f"{share:.1%}")
+            if facts.untagged_marker:
+                problems.add(_UNTAGGED, sample, str(facts.untagged_marker))
+            if facts.cut_out:
+                problems.add(_CUT_OUT, sample)
             if facts.pages > 1:
                 problems.add(_PAGES, sample, f"{facts.pages} pages")
             if facts.unread_pages > 0:

@@ -7,7 +7,7 @@ from pathlib import Path
 from ...errors import DataError
 from ..description import CLASSIFICATION, TRAIN, Dataset, Sample, spread
 from ..folder import Folder
-from ..mask_content import MASK, PHOTO, look_at, look_at_some
+from ..mask_content import MASK, PHOTO, UNCLEAR, look_at, look_at_some
 from ..names import (
     class_name,
     holds_images,
@@ -142,6 +142,8 @@ def _images_and_masks(classes: list[list[Path]]) -> tuple[list[Path], list[Path]
         if len(twins) > max(len(images), len(masks)) / 2:
             looks = [(look_at(image), look_at(mask)) for image, mask in spread(twins, 4)]
             sizes_vary = len({one.size for one, _ in looks}) > 2
-            if all(a.size == b.size and (sizes_vary or a.channels > b.channels) for a, b in looks):
+            unlike = sizes_vary or (first.kind, second.kind) == (PHOTO, UNCLEAR)
+            unlike |= images[0].suffix != masks[0].suffix
+            if all(a.size == b.size and (unlike or a.channels > b.channels) for a, b in looks):
                 return images, masks
     return None

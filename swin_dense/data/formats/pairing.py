@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
 
+from ...messages import option
 from ..description import TRAIN, Sample
 from ..folder import AMBIGUOUS_IMAGE, Folder
 from ..names import fold, holds_a_role, is_only_a_split, split_named
 from ..problems import ERROR, Kind
 
 _MOST_CANDIDATES = 64  # enough to see that a name is ambiguous
-_TWO_LABELS = Kind(ERROR, "Images with two label files", "Keep one label file for each image.")
 
 
 class ImageIndex:
@@ -83,4 +83,6 @@ def require_one_label_each(samples: list[Sample], folder: Folder) -> None:
     for sample in samples:
         other = sources.setdefault((sample.split, sample.image), sample.source)
         if other != sample.source:
-            folder.problems.add(_TWO_LABELS, sample, f"{other} and {sample.source}")
+            remedy = f"Keep one for each image, or name the ones to use with {option('labels')}."
+            kind = Kind(ERROR, "Images with two label files", remedy)
+            folder.problems.add(kind, sample, f"{other} and {sample.source}")

@@ -31,6 +31,11 @@ def is_video(path: str | Path) -> bool:
 def frames_of(path: Path) -> Iterator[tuple[float, np.ndarray]]:
     """Each frame's time in seconds from the first, and its RGB pixels as a player shows them."""
     with _video_stream(path) as stream:
+        from av.video.reformatter import VideoReformatter
+
+        # The one that frames share outlives the video. A process forked by another thread, such as
+        # a loader's worker, then frees it, and waits for its threads for ever.
+        converter = VideoReformatter()
         stream.thread_type = "AUTO"  # the codec's threads decode ahead
         packets = count = 0
         start, rate = None, _rate(stream)
@@ -41,7 +46,7 @@ def frames_of(path: Path) -> Iterator[tuple[float, np.ndarray]]:
                 if start is None:
                     start, matrix = time, frame.side_data.get("DISPLAYMATRIX")
                 width = round(frame.width * (stream.sample_aspect_ratio or 1))
-                pixels = frame.to_ndarray(format="rgb24", width=width)
+                pixels = converter.reformat(frame, width, format="rgb24").to_ndarray()
                 yield time - start, np.ascontiguousarray(_displayed(pixels, matrix))
                 count += 1
         if count == 0:

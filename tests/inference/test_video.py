@@ -1,3 +1,4 @@
+import gc
 import json
 import re
 from fractions import Fraction
@@ -6,10 +7,12 @@ from pathlib import Path
 import av
 import cv2
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 
 from swin_dense import Predictor
+from swin_dense.inference.video import frames_of
 from tests.inference.perfect import scene, write_video
 
 
@@ -86,3 +89,20 @@ def test_the_manuals_examples_run(predict, capsys):
         exec(example, {})
     assert "2 in, 0 out" in capsys.readouterr().out and Path("shown.jpg").is_file()
     assert len(examples[-1].splitlines()) <= 10
+
+
+def test_no_thread_outlives_a_video(predict):
+    """One that did would hang the loader's workers of a later training run, as they are forked."""
+    write_video("line.mp4", [scene(301, 401)] * 3, pixel_aspect=Fraction(2))
+    Image.fromarray(scene()).save("line.png")
+    predict("line.png")  # libraries start their lasting threads
+    process = psutil.Process()
+    gc.collect()
+    gc.disable()
+    try:
+        before = {thread.id for thread in process.threads()}
+        predict("line.mp4")
+        assert len(list(frames_of(Path("line.mp4")))) == 3
+        assert {thread.id for thread in process.threads()} <= before
+    finally:
+        gc.enable()

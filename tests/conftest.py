@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache, partial
 
@@ -9,6 +10,10 @@ from tests.support.tiny import RECIPES, Trained, write_class_folders, write_tiny
 # The suite runs one process per core, on models too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # mmengine collects for each dataset, and would walk all of the imports each time
 
 
 def pytest_collection_modifyitems(items):

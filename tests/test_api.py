@@ -52,7 +52,8 @@ def process_state():
 
 def test_a_model_learns(segmentor, shapes, tmp_path):
     before = process_state()
-    run = sd.train(segmentor, data=shapes, work_dir=tmp_path, iters=50, lr=3e-3, **QUICK)
+    settings = dict(recipe="finetune", iters=50, lr=1e-3, batch_size=4, image_size=64, seed=0)
+    run = sd.train(segmentor, data=shapes, work_dir=tmp_path, **settings)
     assert process_state() == before
     assert run.scores["mIoU"] > 45  # calling everything background scores 21
     assert list(run.per_class)[1:] == ["ball", "crate", "cone"]

@@ -35,12 +35,14 @@ def load_config(name_or_path: str | Path) -> Config:
     path = find_config(name_or_path)
     try:
         with modules_beside(path):
-            cfg = Config.fromfile(path, format_python_code=False)  # yapf takes seconds per dump
+            cfg = Config.fromfile(path)
     except Exception as error:  # a config is a program, and can fail in any way
         cause = error.__cause__ or error
         raise ConfigError(f"{path} cannot be loaded: {type(cause).__name__}: {cause}") from error
     if "model" not in cfg:
         raise ConfigError(f"{path} defines no `model`. `swin-dense info` lists whole configs.")
+    # yapf takes seconds for each of a run's dumps, and `fromfile` drops its argument for this.
+    vars(cfg)["_format_python_code"] = False
     return cfg
 
 

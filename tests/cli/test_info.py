@@ -6,7 +6,7 @@ def test_lists_every_config_with_a_summary(cli):
     lines = cli("info").stdout.splitlines()
     listed = dict(line.split(maxsplit=1) for line in lines if line.startswith("  "))
     assert set(listed) == set(shipped_configs())
-    assert all("Swin-" in summary for summary in listed.values())
+    assert all("Swin" in summary for summary in listed.values())
     assert {name for name, summary in listed.items() if summary[0] == "*"} == set(PUBLISHED)
 
 

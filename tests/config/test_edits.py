@@ -174,3 +174,10 @@ def test_max_dets_raises_proposals_model_and_metric():
     assert cfg.val_evaluator.max_dets == 1500
     with pytest.raises(ConfigError, match="for detectors"):
         set_max_dets(recipe(UPERNET), 5)
+
+
+def test_a_config_is_dumped_without_yapf(monkeypatch):
+    monkeypatch.delattr("mmengine.config.config.FormatCode")
+    cfg, dumped = recipe(MASK_RCNN), {}
+    exec(cfg.pretty_text, dumped)
+    assert dumped["model"] == cfg.model.to_dict()

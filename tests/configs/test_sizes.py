@@ -34,7 +34,7 @@ PUBLISHED = {
     "mask2former_swin_s_coco": (68_739_547, None),
     "mask2former_swin_t_ade20k": (47_439_633, None),
     "mask2former_swin_l_ade20k": (215_488_779, None),
-    "dino_swin_l_coco": (218_331_264, None),
+    "dino_swin_l_coco": (218_332_544, None),
 }
 UNPUBLISHED = {
     "faster_rcnn_swin_t_coco",

@@ -13,8 +13,19 @@ from pathlib import Path
 # Importing torch and OpenMMLab takes longer than most commands under test, so commands are
 # forked from a server that has done it once.
 _FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload(["swin_dense.openmmlab", "torch._dynamo"])
+_FORKS.set_forkserver_preload(["tests.support.preload"])
 _PATIENCE = 900
+_UNINSTALLED = Path(__file__).with_name("uninstalled")
+
+
+def as_installed(env=None):
+    """The environment of a command: that of a user, who lacks the tests' oracles.
+
+    OpenMMLab imports those wherever it finds them, which doubles the start of each interpreter.
+    """
+    environment = {**os.environ, **(env or {})}
+    paths = filter(None, [environment.get("PYTHONPATH"), str(_UNINSTALLED)])
+    return environment | {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 @dataclass
@@ -37,6 +48,7 @@ class Finished:
 
 def _run_main(argv, cwd, env, logs):
     os.setsid()
+    multiprocessing.set_start_method(None, force=True)  # as in a new interpreter
     os.chdir(cwd)
     os.environ.clear()
     os.environ.update(env)
@@ -55,7 +67,7 @@ class Running:
         self._logs = Path(tempfile.mkdtemp(dir=scratch))
         for name in ("stdout", "stderr"):
             (self._logs / name).touch()
-        environment = {**os.environ, **(env or {})}
+        environment = as_installed(env)
         self._process = _FORKS.Process(
             target=_run_main, args=([str(a) for a in args], cwd or scratch, environment, self._logs)
         )
@@ -104,7 +116,7 @@ def run_python(*args, ok=True, cwd=None, env=None):
     done = subprocess.run(
         [sys.executable, *map(str, args)],
         cwd=cwd,
-        env={**os.environ, **(env or {})},
+        env=as_installed(env),
         capture_output=True,
         text=True,
         timeout=_PATIENCE,

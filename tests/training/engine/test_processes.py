@@ -1,7 +1,6 @@
 """Real processes over gloo on the loopback interface."""
 
 import json
-import os
 import pickle
 import re
 import shutil
@@ -15,6 +14,7 @@ import pytest
 import torch
 from filelock import FileLock
 
+from tests.support.command import as_installed
 from tests.training.engine.runs import (
     ADDONS,
     assert_identical,
@@ -39,7 +39,7 @@ PLAIN = (
 
 
 def start_script(name, *args, **variables):
-    environment = dict(os.environ, PYTHON=sys.executable, PYTHONPATH=str(ROOT), **variables)
+    environment = as_installed(dict(PYTHON=sys.executable, PYTHONPATH=str(ROOT), **variables))
     return subprocess.Popen(
         [ROOT / "tools" / name, *map(str, args)],
         env=environment,

@@ -7,6 +7,7 @@ value, and undoing them is one more. The linear layers never see the padding.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ from ..backbone.indices import slots_of_tokens, tokens_of_slots
 
 @contextmanager
 def gathering_attention(model: nn.Module) -> Iterator[None]:
-    layers = [x for x in model.modules() if type(x).forward is WindowAttention.forward]
+    layers: list[Any] = [x for x in model.modules() if type(x).forward is WindowAttention.forward]
     for layer in layers:
         vars(layer)["forward"] = partial(_attend, layer)
     try:

@@ -58,16 +58,16 @@ def export(
             raise ConfigError(f"{option(name)} takes {SWITCH.wanted}, not {value!r}.")
     if data and not int8:
         raise ConfigError(f"{option('data')} is for calibration, and needs {option('int8', True)}.")
-    is_path = isinstance(out, str | os.PathLike)
-    if not is_path or (out := Path(out).expanduser()).suffix.lower() != ".onnx" or out.is_dir():
+    path = Path(out).expanduser() if isinstance(out, str | os.PathLike) else None
+    if path is None or path.suffix.lower() != ".onnx" or path.is_dir():
         raise ConfigError(f"{option('out')} must name a file that ends in .onnx, not {out}.")
     require_extra("export", "Export", "onnx", "onnxruntime")
-    _require_ours(out)
+    _require_ours(path)
 
     from .check import checked
     from .tracing import traced_checkpoint
 
-    with user_facing(), atomic_file(out) as file:
+    with user_facing(), atomic_file(path) as file:
         net, model = traced_checkpoint(checkpoint, config, backbone)
         checks = checked(model, net, checkpoint)
         trials: dict[str, Trial] = {}
@@ -78,7 +78,7 @@ def export(
             trials, sensitive = quantize_and_try(model, options)
         file.write(model.SerializeToString())
     images = ["batch", net.model.backbone.in_channels, "height", "width"]
-    return Export(out, {"images": images, **net.outputs}, checks, trials, sensitive)
+    return Export(path, {"images": images, **net.outputs}, checks, trials, sensitive)
 
 
 def _require_ours(out: Path) -> None:

@@ -57,7 +57,8 @@ def quantize_and_try(
 ) -> tuple[dict[str, Trial], tuple[str, ...]]:
     """Changes `model`. Gives the trials of "fp32" and "int8", and the layers kept in fp32."""
     checkpoint = options.checkpoint
-    options = replace(options, config=options.config or published_config(checkpoint))
+    config = options.config or published_config(checkpoint)
+    options = replace(options, config=str(config) if config else None)
     # Metrics and pycocotools print their own tables.
     with isolated(), TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
         MMLogger.get_instance("export", log_level="ERROR")

@@ -47,7 +47,8 @@ def _central_area(size: Sequence[int], fraction: float | None, pixels: np.ndarra
 def _bicubic(pixels: np.ndarray, size: Sequence[int]) -> np.ndarray:
     """torchvision's antialiased resizing is Pillow's."""
     planes = (Image.fromarray(plane) for plane in np.moveaxis(pixels, 2, 0))
-    return np.dstack([plane.resize(size[::-1], Image.Resampling.BICUBIC) for plane in planes])
+    resized = (plane.resize((size[1], size[0]), Image.Resampling.BICUBIC) for plane in planes)
+    return np.dstack([np.asarray(plane) for plane in resized])
 
 
 def _middle(pixels: np.ndarray, size: Sequence[int]) -> np.ndarray:

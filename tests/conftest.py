@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from functools import cache, partial
 
 import pytest
@@ -10,6 +11,8 @@ from tests.support.tiny import RECIPES, Trained, write_class_folders, write_tiny
 # The suite runs one process per core, on models too small to gain from threads.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# A shell's background job ignores SIGINT, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():

@@ -55,12 +55,12 @@ def write_inputs(folder: Path, kind: str, width: int, height: int, copies: int) 
 def write_untrained(path: Path, config: str, classes: int, minimal: bool) -> None:
     from mmengine.registry import MODELS, DefaultScope
 
+    from swin_dense.checkpoints import write_checkpoint
     from swin_dense.config.files import load_config
     from swin_dense.config.model import set_num_classes
     from swin_dense.config.slim import slim
     from swin_dense.config.walk import nodes
     from swin_dense.tasks import task_for
-    from swin_dense.weights import write_checkpoint
 
     cfg = load_config(config)
     set_num_classes(cfg.model, classes)

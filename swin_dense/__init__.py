@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .api import evaluate, train
     from .backbone import SwinDense
+    from .backbone.weights.loading import load_weights
     from .data import check
-    from .deploy.export import Export, export
     from .errors import UserError
+    from .exporting.export import Export, export
     from .inference import Predictor
     from .results import Classification, Detections, Segmentation
     from .training.runs import Run
-    from .weights import load_weights
 
 __version__ = "0.1.0"
 __all__ = [
@@ -43,12 +43,12 @@ _HOMES = {
     "check": ".data",
     "evaluate": ".api",
     "train": ".api",
-    "Export": ".deploy.export",
-    "export": ".deploy.export",
+    "Export": ".exporting.export",
+    "export": ".exporting.export",
     "Predictor": ".inference",
     "SwinDense": ".backbone",
     "UserError": ".errors",
-    "load_weights": ".weights",
+    "load_weights": ".backbone.weights.loading",
 }
 
 

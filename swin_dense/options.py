@@ -13,7 +13,7 @@ from .errors import ConfigError, DataError
 from .messages import option
 from .shipped import find_config
 
-Options = TypeVar("Options", bound="RunOptions")
+Self = TypeVar("Self", bound="Options")
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def _is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike) and value != ""
 
 
-def _one_of(*choices: str) -> Kind:
+def one_of(*choices: str) -> Kind:
     return Kind(f"one of {', '.join(choices)}", lambda value: value in choices, str, choices)
 
 
@@ -46,15 +46,16 @@ _SEED = Kind(
     lambda n: _is_number(n, numbers.Integral) and 0 <= n < 2**31,
     int,
 )
-_RATE = Kind("a number above 0", lambda x: _is_number(x) and 0 < x < math.inf, float)
-_PATH = Kind("a path", _is_path, lambda path: Path(path).expanduser())
-_SOURCE = Kind("a path or a name", _is_path, os.fspath)
+RATE = Kind("a number above 0", lambda x: _is_number(x) and 0 < x < math.inf, float)
+PATH = Kind("a path", _is_path, lambda path: Path(path).expanduser())
+SOURCE = Kind("a path or a name", _is_path, os.fspath)
+DEVICE = Kind("a device's name", lambda name: isinstance(name, str) or hasattr(name, "type"), str)
 _PICKLE = Kind(
     "a file name that ends in .pkl; `predict` writes JSON",
     lambda path: _is_path(path) and Path(path).suffix in (".pkl", ".pickle"),
-    _PATH.convert,
+    PATH.convert,
 )
-_NAMES = Kind(
+NAMES = Kind(
     "a name or a list of names",
     lambda names: isinstance(names, str | list | tuple) and all(isinstance(n, str) for n in names),
     lambda names: names.split(",") if isinstance(names, str) else list(names),
@@ -67,35 +68,72 @@ OVERRIDES = Kind(
 )
 
 
-def _setting(kind: Kind, metavar: str, about: str, default: Any = None, bare: Any = None) -> Any:
+def setting(kind: Kind, metavar: str, about: str, default: Any = None, bare: Any = None) -> Any:
     """`bare` is the value of the flag given alone, and of the keyword given as True."""
     return field(default=default, metadata=dict(kind=kind, metavar=metavar, help=about, bare=bare))
 
 
-def _switch(about: str) -> Any:
-    return _setting(SWITCH, "", about, default=False)
+def switch(about: str) -> Any:
+    return setting(SWITCH, "", about, default=False)
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunOptions:
+class Options:
+    """A command's settings. Each field is declared with `setting` or `switch`."""
+
+    def __post_init__(self) -> None:
+        for each in fields(self):
+            value, kind = getattr(self, each.name), each.metadata["kind"]
+            if isinstance(value, bool) and each.metadata["bare"]:
+                value = each.metadata["bare"] if value else None
+            if value is None and each.default is not MISSING:
+                value = each.default
+            elif value is None and kind is OVERRIDES:
+                value = {}
+            elif not kind.accepts(value):
+                raise ConfigError(f"{option(each.name)} takes {kind.wanted}, not {value!r}.")
+            else:
+                value = kind.convert(value)
+            object.__setattr__(self, each.name, value)
+
+    @classmethod
+    def from_keywords(cls: type[Self], **keywords: Any) -> Self:
+        names = [each.name for each in fields(cls)]
+        for name in keywords.keys() - {*names}:
+            close = difflib.get_close_matches(name, names, n=1)
+            hint = f"Did you mean `{close[0]}`?" if close else f"There are: {', '.join(names)}."
+            raise ConfigError(f"There is no keyword `{name}`. {hint}")
+        return cls(**keywords)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(Options):
     """What training and testing share. None leaves the config's value."""
 
-    data: Path | None = _setting(_PATH, "DIR", "this dataset; its classes set heads and metrics")
-    images: str | None = _setting(_SOURCE, "DIR", "the images, where a folder could be misread")
-    labels: str | None = _setting(_SOURCE, "PATH", "their labels: a folder, a file or a pattern")
-    work_dir: Path | None = _setting(_PATH, "DIR", "for all outputs (default: work_dirs/CONFIG)")
-    batch_size: int | None = _setting(COUNT, "N", "images per process")
-    image_size: int | None = _setting(
+    data: Path | None = setting(PATH, "DIR", "this dataset; its classes set heads and metrics")
+    images: str | None = setting(SOURCE, "DIR", "the images, where a folder could be misread")
+    labels: str | None = setting(SOURCE, "PATH", "their labels: a folder, a file or a pattern")
+    work_dir: Path | None = setting(PATH, "DIR", "for all outputs (default: work_dirs/CONFIG)")
+    batch_size: int | None = setting(COUNT, "N", "images per process")
+    image_size: int | None = setting(
         COUNT, "S", "the short side at test time (the crop, for UPerNet); every scale follows"
     )
-    max_dets: int | None = _setting(COUNT, "N", "detections per image, and in the metric")
-    tile: int | None = _setting(COUNT, "S", "at native resolution, in tiles of this many pixels")
-    no_flip: bool = _switch("never mirror: for classes with a left and a right")
-    seed: int | None = _setting(_SEED, "N", "the random seed")
-    amp: str | None = _setting(_one_of("auto", "fp16", "bf16"), "", "mixed precision", bare="auto")
-    nproc: int = _setting(COUNT, "N", "processes, one per GPU", default=1)
-    launcher: str = _setting(
-        _one_of("none", "pytorch", "slurm", "mpi"), "", "what started the processes", "none"
+    max_dets: int | None = setting(COUNT, "N", "detections per image, and in the metric")
+    tile: int | None = setting(COUNT, "S", "at native resolution, in tiles of this many pixels")
+    no_flip: bool = switch("never mirror: for classes with a left and a right")
+    seed: int | None = setting(_SEED, "N", "the random seed")
+    device: str | None = setting(
+        DEVICE, "D", "such as cpu, cuda:1 or mps (default: a CUDA GPU, if there is one)"
+    )
+    amp: str | None = setting(
+        one_of("auto", "fp16", "bf16", "off"),
+        "",
+        "mixed precision (default: on a CUDA GPU)",
+        bare="auto",
+    )
+    nproc: int = setting(COUNT, "N", "processes, one per GPU", default=1)
+    launcher: str = setting(
+        one_of("none", "pytorch", "slurm", "mpi"), "", "what started the processes", "none"
     )
     cfg_options: dict[str, Any] = field(
         default_factory=dict,
@@ -109,19 +147,7 @@ class RunOptions:
 
     def __post_init__(self) -> None:
         """Also refuses a mistyped path before the seconds that importing torch takes."""
-        for setting in fields(self):
-            value, kind = getattr(self, setting.name), setting.metadata["kind"]
-            if isinstance(value, bool) and setting.metadata["bare"]:
-                value = setting.metadata["bare"] if value else None
-            if value is None and setting.default is not MISSING:
-                value = setting.default
-            elif value is None and kind is OVERRIDES:
-                value = {}
-            elif not kind.accepts(value):
-                raise ConfigError(f"{option(setting.name)} takes {kind.wanted}, not {value!r}.")
-            else:
-                value = kind.convert(value)
-            object.__setattr__(self, setting.name, value)
+        super().__post_init__()
         if self.tile and self.image_size:
             raise ConfigError(
                 f"{option('tile')} keeps the images' own size. Leave {option('image_size')} out."
@@ -132,15 +158,6 @@ class RunOptions:
             raise DataError(
                 f"{option('data', self.data)} does not exist. Give the dataset's folder."
             )
-
-    @classmethod
-    def from_keywords(cls: type[Options], **keywords: Any) -> Options:
-        names = [setting.name for setting in fields(cls)]
-        for name in keywords.keys() - {*names}:
-            close = difflib.get_close_matches(name, names, n=1)
-            hint = f"Did you mean `{close[0]}`?" if close else f"There are: {', '.join(names)}."
-            raise ConfigError(f"There is no keyword `{name}`. {hint}")
-        return cls(**keywords)
 
     @property
     def names_data(self) -> bool:
@@ -157,36 +174,34 @@ class RunOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(RunOptions):
-    config: str = _setting(_SOURCE, "CONFIG", "a config file, or a shipped config's name", MISSING)
-    iters: int | None = _setting(COUNT, "N", "optimizer steps; the schedule fits to them")
-    epochs: int | None = _setting(COUNT, "N", "the same, in epochs")
-    recipe: str | None = _setting(
-        _one_of("finetune", "paper"), "", "default: finetune for a shipped config on your data"
+    config: str = setting(SOURCE, "CONFIG", "a config file, or a shipped config's name", MISSING)
+    iters: int | None = setting(COUNT, "N", "optimizer steps; the schedule fits to them")
+    epochs: int | None = setting(COUNT, "N", "the same, in epochs")
+    recipe: str | None = setting(
+        one_of("finetune", "paper"), "", "default: finetune for a shipped config on your data"
     )
-    lr: float | None = _setting(_RATE, "X", "the learning rate")
-    pretrained: str | None = _setting(
-        _SOURCE, "SOURCE", "backbone weights: a file, hub id, URL or `none`"
+    lr: float | None = setting(RATE, "X", "the learning rate")
+    pretrained: str | None = setting(
+        SOURCE, "SOURCE", "backbone weights: a file, hub id, URL or `none`"
     )
-    load_from: str | None = _setting(
-        _SOURCE, "CHECKPOINT", "start from this whole model, or `published`"
+    load_from: str | None = setting(
+        SOURCE, "CHECKPOINT", "start from this whole model, or `published`"
     )
-    resume: str | None = _setting(
-        _SOURCE,
+    resume: str | None = setting(
+        SOURCE,
         "CHECKPOINT",
         "resume from the work folder's last checkpoint, or start afresh if it has none",
         bare="auto",
     )
-    accumulate: int | None = _setting(COUNT, "N", "batches per optimizer step")
-    auto_scale_lr: bool = _switch("scale the learning rate with the batch")
-    val_loss: bool = _switch("log the validation loss beside the metrics")
-    ema: bool = _switch("validate and keep a moving average of the weights")
-    patience: int | None = _setting(COUNT, "N", "stop after N validations without a better score")
-    class_weights: str | None = _setting(
-        _one_of("auto"), "", "weigh rare classes more", bare="auto"
-    )
-    layer_decay: float | None = _setting(_RATE, "X", "each block's rate, as a share of the next's")
-    log_to: list[str] | None = _setting(_NAMES, "NAME", "also log to tensorboard, mlflow or wandb")
-    tensorboard: bool = _switch("the same as logging to tensorboard")
+    accumulate: int | None = setting(COUNT, "N", "batches per optimizer step")
+    auto_scale_lr: bool = switch("scale the learning rate with the batch")
+    val_loss: bool = switch("log the validation loss beside the metrics")
+    ema: bool = switch("validate and keep a moving average of the weights")
+    patience: int | None = setting(COUNT, "N", "stop after N validations without a better score")
+    class_weights: str | None = setting(one_of("auto"), "", "weigh rare classes more", bare="auto")
+    layer_decay: float | None = setting(RATE, "X", "each block's rate, as a share of the next's")
+    log_to: list[str] | None = setting(NAMES, "NAME", "also log to tensorboard, mlflow or wandb")
+    tensorboard: bool = switch("the same as logging to tensorboard")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -196,13 +211,13 @@ class TrainOptions(RunOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluateOptions(RunOptions):
-    config: str | None = _setting(
-        _SOURCE, "CONFIG", "a config file or a shipped config's name (default: the checkpoint's)"
+    config: str | None = setting(
+        SOURCE, "CONFIG", "a config file or a shipped config's name (default: the checkpoint's)"
     )
-    checkpoint: str = _setting(
-        _SOURCE, "CHECKPOINT", "a file, a work folder for its latest, or `published`", MISSING
+    checkpoint: str = setting(
+        SOURCE, "CHECKPOINT", "a file, a work folder for its latest, or `published`", MISSING
     )
-    split: str | None = _setting(_SOURCE, "NAME", "the split to score (default: val)")
-    tta: bool = _switch("merge predictions over several scales and flips")
-    out: Path | None = _setting(_PICKLE, "FILE.pkl", "save predictions, as OpenMMLab does")
-    show_dir: Path | None = _setting(_PATH, "DIR", "draw each image's labels and prediction")
+    split: str | None = setting(SOURCE, "NAME", "the split to score (default: val)")
+    tta: bool = switch("merge predictions over several scales and flips")
+    out: Path | None = setting(_PICKLE, "FILE.pkl", "save predictions, as OpenMMLab does")
+    show_dir: Path | None = setting(PATH, "DIR", "draw each image's labels and prediction")

@@ -9,10 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .. import weights
 from ..ops.modes import any_size
-from ..weights.architecture import Size, size_name
-from ..weights.pretrained_windows import windows_in
 from . import options as check
 from .attention import WindowAttention
 from .block import Block
@@ -22,6 +19,10 @@ from .options import BACKENDS, BlockOptions, refuse
 from .patches import PatchEmbed, PatchMerging
 from .record import Workload
 from .variants import VARIANTS
+from .weights.architecture import Size, size_name
+from .weights.imagenet import imagenet_source
+from .weights.loading import load_weights, remap_in_place
+from .weights.pretrained_windows import windows_in
 
 
 class Stage(nn.Module):
@@ -273,16 +274,16 @@ class SwinDense(nn.Module):
         """What `pretrained=source` does."""
         if source is True:
             size = Size(self.embed_dims, self.depths, self.num_heads)
-            source = weights.imagenet_source(size, self.window_size, self.variant)
+            source = imagenet_source(size, self.window_size, self.variant)
             if source is None:
                 sizes = "the sizes tiny, small, base and large"
                 if self.variant == "mixer":
                     sizes = "tiny with window_size=8, and base with window_size=7"
                 refuse("pretrained", True, f"ImageNet weights exist only for {sizes}; name a file")
-        weights.load_weights(self, source)
+        load_weights(self, source)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         # Both torch and mmengine come through here, before they visit the children.
-        weights.remap_in_place(state_dict, prefix, self)
+        remap_in_place(state_dict, prefix, self)
         self._loaded |= any(prefix + key in state_dict for key in self.state_dict())
         super()._load_from_state_dict(state_dict, prefix, *args)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from ..errors import ConfigError
-from ..weights.architecture import SIZES, Size, sizes_of
+from .weights.architecture import SIZES, Size, sizes_of
 
 BACKENDS = ("auto", "torch", "triton", "reference")
 ACTIVATIONS = ("GELU", "ReLU", "ReLU6", "LeakyReLU", "ELU", "SiLU", "Sigmoid", "Tanh")

@@ -40,7 +40,7 @@ def _window(text: str) -> int:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..weights.conversion import convert
+    from ..backbone.weights.conversion import convert
 
     written = convert(
         args.source,

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ..deploy.export import Export, export
+from ..exporting.export import Export, export
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,12 +3,11 @@
 import argparse
 import ast
 import contextlib
-import os
 from dataclasses import MISSING, fields
 from functools import partial
 from typing import Any
 
-from ..options import COUNT, OVERRIDES, SWITCH, Kind, RunOptions
+from ..options import COUNT, OVERRIDES, SWITCH, Kind, Options, RunOptions
 
 _POSITIONAL = ("config", "checkpoint")
 
@@ -23,8 +22,8 @@ def _parsed(kind: Kind, text: str) -> Any:
 positive_int = partial(_parsed, COUNT)
 
 
-def add_flags(parser: argparse.ArgumentParser, options: type[RunOptions]) -> None:
-    shared = len(fields(RunOptions))
+def add_flags(parser: argparse.ArgumentParser, options: type[Options]) -> None:
+    shared = len(fields(RunOptions)) if issubclass(options, RunOptions) else 0
     for field in (*fields(options)[shared:], *fields(options)[:shared]):
         kind, bare = field.metadata["kind"], field.metadata["bare"]
         how: dict[str, Any] = dict(type=partial(_parsed, kind), choices=kind.choices)
@@ -39,16 +38,15 @@ def add_flags(parser: argparse.ArgumentParser, options: type[RunOptions]) -> Non
             how.update(nargs="?", const=bare)
         name = field.name if field.name in _POSITIONAL else f"--{field.name.replace('_', '-')}"
         parser.add_argument(name, help=field.metadata["help"], **how)
-    parser.add_argument(
-        "--local-rank", "--local_rank", type=int, metavar="N", help="set by the launcher"
-    )
+    if shared:  # torch.distributed.launch passes it, beside the variable that we read
+        parser.add_argument("--local-rank", type=int, metavar="N", help="set by the launcher")
 
 
-def keywords_of(args: argparse.Namespace, options: type[RunOptions]) -> dict[str, Any]:
-    if args.local_rank is not None:
-        os.environ.setdefault("LOCAL_RANK", str(args.local_rank))
+def keywords_of(args: argparse.Namespace, options: type[Options]) -> dict[str, Any]:
     keywords = {field.name: getattr(args, field.name) for field in fields(options)}
-    return keywords | dict(cfg_options={key: _value(text) for key, text in args.cfg_options})
+    if "cfg_options" in keywords:
+        keywords["cfg_options"] = {key: _value(text) for key, text in args.cfg_options}
+    return keywords
 
 
 def _key_and_value(text: str) -> tuple[str, str]:

@@ -46,7 +46,7 @@ def _width_and_height(text: str) -> tuple[int, int]:
 
 
 def _print_configs() -> None:
-    from ..weights import PUBLISHED
+    from ..checkpoints import PUBLISHED
 
     configs = shipped_configs()
     width = max(map(len, configs))
@@ -58,7 +58,7 @@ def _print_configs() -> None:
 
 
 def _print_published(name: str) -> None:
-    from ..weights import PUBLISHED
+    from ..checkpoints import PUBLISHED
 
     if (model := PUBLISHED.get(name)) is None:
         print("\nNo published weights are known for it.")

@@ -25,8 +25,8 @@ def run(args: argparse.Namespace) -> None:
 
 def _predicts_alone(checkpoint: Path) -> bool:
     """A checkpoint may not name components of the user's own."""
+    from ..checkpoints import read_checkpoint
     from ..config.stored import stored_config
-    from ..weights import read_checkpoint
 
     try:
         stored_config(read_checkpoint(checkpoint), tta=False)

@@ -13,11 +13,11 @@ from mmengine.config import Config
 from mmengine.utils import import_modules_from_strings
 
 from .. import openmmlab  # noqa: F401  (resolves `swin_dense::` and `mmdet::` bases)
+from ..checkpoints import to_plain
 from ..errors import ConfigError
 from ..messages import option
 from ..outputs import write_text
 from ..shipped import find_config
-from ..weights import to_plain
 
 
 @contextmanager

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from mmengine.config import Config
 from mmengine.registry import DATASETS, DefaultScope
 
+from ..checkpoints import Checkpoint
 from ..messages import option
-from ..weights import Checkpoint
 from .inference_steps import evaluation_loader
 from .model import set_max_dets, set_num_classes
 from .walk import innermost_dataset, nodes, type_name

@@ -9,9 +9,9 @@ from typing import Any
 from mmengine.config import Config
 from mmengine.dist import get_world_size
 
+from ..checkpoints import to_plain
 from ..errors import ConfigError
 from ..messages import option
-from ..weights import to_plain
 from .walk import as_list, type_name
 
 _log = logging.getLogger("swin_dense")

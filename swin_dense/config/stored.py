@@ -16,9 +16,9 @@ from mmengine.config import Config
 from mmengine.dataset import Compose
 from mmengine.registry import MODELS, TASK_UTILS, TRANSFORMS, DefaultScope, Registry
 
+from ..checkpoints import Checkpoint
 from ..errors import CheckpointError
 from ..messages import on_command_line, option
-from ..weights import Checkpoint
 from .inference_steps import evaluation_loader, steps_after_loading
 from .walk import as_list, innermost_dataset, type_name
 

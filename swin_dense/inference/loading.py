@@ -14,15 +14,16 @@ from mmengine.config import Config
 from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
 
+from ..checkpoints import Checkpoint, published_config, read_checkpoint
 from ..config.files import load_config
 from ..config.model import set_num_classes
 from ..config.prediction import class_count, class_names_for, fit_for_prediction, follow_training
 from ..config.stored import accepted_types, stored_config
 from ..errors import CheckpointError, ConfigError, UserError
 from ..messages import option
+from ..plan.model_loading import load_model_weights
 from ..results import Detections
 from ..tasks import task_for
-from ..weights import Checkpoint, load_model_weights, published_config, read_checkpoint
 from .checkpoint_model import CheckpointModel
 
 

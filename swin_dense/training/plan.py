@@ -6,6 +6,7 @@ from typing import Any
 
 from mmengine.config import Config
 
+from ..checkpoints import PUBLISHED
 from ..config import schedule
 from ..config.addons import patience_of
 from ..config.batch import describe_batch
@@ -17,7 +18,6 @@ from ..options import TrainOptions
 from ..shipped import shipped_name
 from ..tasks import TASKS
 from ..tasks.recipes import default_steps
-from ..weights import PUBLISHED
 
 _log = logging.getLogger("swin_dense")
 

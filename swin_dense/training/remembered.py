@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 
 from mmengine.config import Config
 
+from ..checkpoints import Checkpoint, to_plain
 from ..config.stored import is_safe_override
 from ..config.walk import differences, nodes
 from ..data import Prepared
 from ..errors import CheckpointError, DataError
 from ..messages import option
 from ..options import EvaluateOptions, RunOptions
-from ..weights import Checkpoint, to_plain
 
 Options = TypeVar("Options", bound=RunOptions)
 

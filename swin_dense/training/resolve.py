@@ -9,6 +9,7 @@ from typing import Any
 
 from mmengine.config import Config
 
+from ..checkpoints import Checkpoint, find_checkpoint, published_config, published_source
 from ..config import addons, loaders, pipelines
 from ..config.batch import scale_rate_with_batch, take_over_amp
 from ..config.class_weights import balance_classes
@@ -23,7 +24,6 @@ from ..messages import option
 from ..options import EvaluateOptions, RunOptions, TrainOptions
 from ..shipped import shipped_name
 from ..tasks import TASKS, task_for
-from ..weights import Checkpoint, find_checkpoint, published_config, published_source
 from .plan import choose_recipe, is_full_dataset, plan_run
 from .processes import on_rank_zero
 from .remembered import keeps_old_split, recall_data, remember, warn_of_another_model
@@ -197,6 +197,8 @@ def _apply_shared_options(cfg: Config, options: RunOptions, phase: str) -> None:
         set_max_dets(cfg, options.max_dets)
     if options.seed is not None:
         cfg.randomness = {**(cfg.get("randomness") or {}), "seed": options.seed}
+    if options.device:
+        cfg.device = options.device
     if options.amp:
         cfg.amp = options.amp
 

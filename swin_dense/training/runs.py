@@ -12,13 +12,7 @@ from mmengine.config import Config
 from mmengine.dist import is_main_process
 from mmengine.runner import Runner
 
-from ..config.files import load_config, modules_beside
-from ..config.stored import stored_test_config
-from ..errors import ConfigError
-from ..messages import option
-from ..options import EvaluateOptions, TrainOptions
-from ..outputs import OwnFiles
-from ..weights import (
+from ..checkpoints import (
     Checkpoint,
     find_checkpoint,
     list_checkpoints,
@@ -26,6 +20,12 @@ from ..weights import (
     published_source,
     read_checkpoint,
 )
+from ..config.files import load_config, modules_beside
+from ..config.stored import stored_test_config
+from ..errors import ConfigError
+from ..messages import option
+from ..options import EvaluateOptions, TrainOptions
+from ..outputs import OwnFiles
 from .command_runner import CommandRunner, logging_to_file
 from .isolation import isolated
 from .pictures import ShowHook

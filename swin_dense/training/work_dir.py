@@ -10,12 +10,12 @@ from typing import Any
 from filelock import FileLock, Timeout
 from mmengine.config import Config
 
+from ..checkpoints import DamagedFile, find_checkpoint, list_checkpoints, read_checkpoint, to_plain
 from ..config.walk import differences
 from ..data.problems import listing
 from ..errors import CheckpointError, ConfigError, OutputError
 from ..messages import option
 from ..outputs import OwnFiles, claim_output
-from ..weights import DamagedFile, find_checkpoint, list_checkpoints, read_checkpoint, to_plain
 from .processes import on_rank_zero
 from .remembered import NOT_THE_MODEL
 from .report import REPORT_FILES

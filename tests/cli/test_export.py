@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnxruntime import InferenceSession
 
-from tests.deploy.models import photos
+from tests.exporting.models import photos
 from tests.inference.models import save, small_config
 
 

@@ -1,5 +1,5 @@
+from swin_dense.checkpoints import PUBLISHED
 from swin_dense.shipped import shipped_configs
-from swin_dense.weights import PUBLISHED
 
 
 def test_lists_every_config_with_a_summary(cli):

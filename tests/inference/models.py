@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from mmengine.registry import MODELS, DefaultScope
 
+from swin_dense.checkpoints import write_checkpoint
 from swin_dense.config.files import load_config
 from swin_dense.config.model import set_num_classes
 from swin_dense.config.pipelines import set_image_size
 from swin_dense.config.slim import slim
 from swin_dense.tasks import task_for
-from swin_dense.weights import write_checkpoint
 
 CLASSES = ("cat", "собака", "<b>&")
 

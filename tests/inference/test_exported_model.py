@@ -18,7 +18,7 @@ from pycocotools import mask as coco_mask
 import swin_dense as sd
 from swin_dense.config.pipelines import set_image_size
 from swin_dense.inference.resizing import resizer_for
-from tests.deploy.models import tiny_model
+from tests.exporting.models import tiny_model
 from tests.inference.models import CLASSES, photo, save
 from tests.support.command import run_python
 from tests.support.tiny import RECIPES

@@ -9,11 +9,11 @@ from mmengine.dataset import pseudo_collate
 from PIL import Image
 
 from swin_dense import Predictor
+from swin_dense.checkpoints import PUBLISHED
 from swin_dense.config.files import load_config
 from swin_dense.errors import CheckpointError, ConfigError, DataError
 from swin_dense.inference.checkpoint_model import CheckpointModel
 from swin_dense.tasks import TASKS
-from swin_dense.weights import PUBLISHED
 from tests.inference.models import CLASSES, build, photo, save, small_config
 from tests.support.tiny import RECIPES
 from tests.weights.conftest import site  # noqa: F401
@@ -186,7 +186,7 @@ def test_a_configs_name_fetches_its_published_weights(site, tiny_config, monkeyp
     served = replace(PUBLISHED[name], source=f"{address}/theirs.pth", sha256="")
     monkeypatch.setitem(PUBLISHED, name, served)
     shipped = {name: tiny_config(name)}
-    monkeypatch.setattr("swin_dense.weights.published.shipped_configs", lambda: shipped)
+    monkeypatch.setattr("swin_dense.checkpoints.published.shipped_configs", lambda: shipped)
     monkeypatch.chdir(folder)
     expected = Predictor("theirs.pth", config=shipped[name])(photo())
     assert np.array_equal(Predictor(name)(photo()).scores, expected.scores)

@@ -10,8 +10,9 @@ from mmengine.registry import MODELS, DefaultScope
 from torch import nn
 
 import swin_dense.openmmlab  # noqa: F401
-from swin_dense.weights import Checkpoint, load_model_weights
-from swin_dense.weights.class_layers import match_classes
+from swin_dense.checkpoints import Checkpoint
+from swin_dense.plan.class_layers import match_classes
+from swin_dense.plan.model_loading import load_model_weights
 from tests.weights.foreign import CASCADE, CLASSES, our_model, randomise_all
 
 torch.manual_seed(0)

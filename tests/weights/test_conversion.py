@@ -5,8 +5,8 @@ import safetensors.torch
 import torch
 
 from swin_dense import UserError, load_weights
-from swin_dense.weights import write_checkpoint
-from swin_dense.weights.conversion import WRITABLE, convert
+from swin_dense.backbone.weights.conversion import WRITABLE, convert
+from swin_dense.checkpoints import write_checkpoint
 from tests.backbone.nets import assert_same, images, randomise
 from tests.weights import foreign, libraries
 from tests.weights.foreign import CASCADE, CLASSES, MASK_RCNN, UPERNET, predictions

@@ -15,9 +15,9 @@ import torch
 from mmengine.config import ConfigDict
 from mmengine.logging import HistoryBuffer
 
+from swin_dense.checkpoints import unpickling
+from swin_dense.checkpoints.files import DamagedFile, read_file
 from swin_dense.errors import WeightsError
-from swin_dense.weights import unpickling
-from swin_dense.weights.files import DamagedFile, read_file
 
 STATE = {"weight": torch.arange(4096.0)}
 

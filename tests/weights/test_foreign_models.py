@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from swin_dense.weights import load_model_weights, read_checkpoint
+from swin_dense.checkpoints import read_checkpoint
+from swin_dense.plan.model_loading import load_model_weights
 from tests.backbone.nets import images
 from tests.weights import foreign
 from tests.weights.foreign import CASCADE, CLASSES, MASK_RCNN, UPERNET, predictions

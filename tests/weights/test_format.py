@@ -8,8 +8,8 @@ import pytest
 import torch
 from mmengine.config import Config
 
+from swin_dense.checkpoints.checkpoint import FORMAT_VERSION, read_checkpoint, write_checkpoint
 from swin_dense.errors import CheckpointError, OutputError
-from swin_dense.weights.checkpoint import FORMAT_VERSION, read_checkpoint, write_checkpoint
 
 STATE = torch.nn.BatchNorm1d(2).state_dict()
 CLASSES = ["猫", 'it\'s {{ a }} "dog"']

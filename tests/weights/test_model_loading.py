@@ -6,9 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from swin_dense.checkpoints import Checkpoint
 from swin_dense.errors import CheckpointError
 from swin_dense.openmmlab.cls.classifier import SwinClassifier
-from swin_dense.weights import Checkpoint, load_model_weights
+from swin_dense.plan.model_loading import load_model_weights
 from tests.weights import libraries
 from tests.weights.foreign import CLASSES, MASK_RCNN, UPERNET, our_model, randomise_all
 

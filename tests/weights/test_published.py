@@ -12,16 +12,16 @@ import pytest
 import torch
 import yaml
 
-from swin_dense.errors import WeightsError
-from swin_dense.shipped import shipped_configs
-from swin_dense.weights import (
+from swin_dense.checkpoints import (
     PUBLISHED,
     find_checkpoint,
-    load_model_weights,
     published_config,
     published_source,
     read_checkpoint,
 )
+from swin_dense.errors import WeightsError
+from swin_dense.plan.model_loading import load_model_weights
+from swin_dense.shipped import shipped_configs
 from tests.weights import foreign, libraries
 from tests.weights.foreign import MASK_RCNN, predictions
 

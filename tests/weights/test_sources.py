@@ -8,9 +8,10 @@ import torch
 from huggingface_hub.utils import EntryNotFoundError
 
 from swin_dense import load_weights
+from swin_dense.backbone.weights.architecture import sizes_of
+from swin_dense.backbone.weights.imagenet import imagenet_source
+from swin_dense.checkpoints import find_checkpoint
 from swin_dense.errors import WeightsError
-from swin_dense.weights import find_checkpoint, imagenet_source
-from swin_dense.weights.architecture import sizes_of
 from tests.backbone.nets import randomise
 from tests.weights.libraries import ours
 

@@ -8,8 +8,9 @@ import safetensors.torch
 import torch
 
 from swin_dense import SwinDense, UserError, load_weights
-from swin_dense.weights import backbone_arguments, read_checkpoint
-from swin_dense.weights.conversion import WRITABLE, convert
+from swin_dense.backbone.weights.conversion import WRITABLE, convert
+from swin_dense.backbone.weights.loading import backbone_arguments
+from swin_dense.checkpoints import read_checkpoint
 from tests.backbone.nets import assert_same, images, randomise
 from tests.weights import libraries
 from tests.weights.libraries import logits_of, ours

@@ -7,11 +7,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from ...weights.pretrained_windows import coordinates
 from ..attention import WindowAttention
 from ..block import Block
 from ..options import BlockOptions, refuse
 from ..patches import PatchMerging
+from ..weights.pretrained_windows import coordinates
 
 
 class V2Attention(WindowAttention):

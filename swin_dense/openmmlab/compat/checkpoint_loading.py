@@ -7,9 +7,9 @@ from typing import Any
 from mmengine.logging import HistoryBuffer
 from mmengine.runner import checkpoint as upstream
 
-from ...weights import find_checkpoint
-from ...weights.files import read_file
-from ...weights.unpickling import TORCH_RESTRICTS_LOADING
+from ...checkpoints import find_checkpoint
+from ...checkpoints.files import read_file
+from ...checkpoints.unpickling import TORCH_RESTRICTS_LOADING
 from . import repair
 
 

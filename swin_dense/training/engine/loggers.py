@@ -18,9 +18,9 @@ from typing import Any
 from mmengine.config import Config
 from mmengine.visualization import BaseVisBackend, TensorboardVisBackend
 
+from ...checkpoints import to_plain
 from ...errors import ConfigError
 from ...outputs import write_text
-from ...weights import to_plain
 
 _log = logging.getLogger("swin_dense")
 

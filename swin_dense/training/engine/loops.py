@@ -8,9 +8,9 @@ from typing import Any
 from mmengine.dist import is_main_process
 from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop
 
+from ...checkpoints import list_checkpoints
 from ...errors import Stopped, TrainingError
 from ...messages import option
-from ...weights import list_checkpoints
 from .step import Stepper
 
 _log = logging.getLogger("swin_dense")

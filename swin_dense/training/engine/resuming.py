@@ -3,9 +3,9 @@
 import logging
 from typing import Any
 
+from ...checkpoints import Checkpoint, to_plain
 from ...errors import CheckpointError
 from ...messages import option
-from ...weights import Checkpoint, to_plain
 
 _log = logging.getLogger("swin_dense")
 

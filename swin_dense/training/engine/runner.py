@@ -20,11 +20,12 @@ from mmengine.runner import Runner
 from torch import nn
 from torch.utils.data import DataLoader
 
+from ...checkpoints import read_checkpoint, write_checkpoint
 from ...config.walk import type_name
 from ...errors import ConfigError, DataError, Stopped
 from ...messages import option
 from ...openmmlab.findings import findings_of
-from ...weights import load_model_weights, read_checkpoint, write_checkpoint
+from ...plan.model_loading import load_model_weights
 from ..tiled_evaluation import TiledTestLoop, TiledValLoop
 from .averaging import AveragingHook, drop_average
 from .backend import agree_on_backend

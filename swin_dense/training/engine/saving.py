@@ -8,10 +8,10 @@ from typing import Any
 from mmengine.dist import is_main_process
 from mmengine.hooks import CheckpointHook
 
+from ...checkpoints import list_checkpoints, read_checkpoint, write_checkpoint
 from ...errors import CheckpointError, ConfigError
 from ...messages import option
 from ...outputs import atomic_file
-from ...weights import list_checkpoints, read_checkpoint, write_checkpoint
 
 
 def save_latest(runner: Any, name: str, meta: dict[str, int], keep: int, **options: Any) -> Path:

@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from swin_dense import SwinDense, UserError, load_weights
-from swin_dense.weights.conversion import convert
+from swin_dense.backbone.weights.conversion import convert
 from tests.backbone.nets import assert_same, images, outputs_and_gradients, randomise
 
 WINDOW, WIDTH, HEADS = 3, 8, (2, 4)

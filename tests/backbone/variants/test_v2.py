@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from swin_dense import SwinDense, load_weights
+from swin_dense.backbone.weights.parsing import parse
 from swin_dense.errors import ConfigError
-from swin_dense.weights.parsing import parse
 from tests.backbone.nets import assert_same, images, outputs_and_gradients, randomise, slim
 from tests.weights import libraries
 from tests.weights.libraries import ours

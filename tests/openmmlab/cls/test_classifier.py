@@ -8,9 +8,10 @@ from PIL import Image
 from skimage import data as photos
 from torchvision import transforms
 
+from swin_dense.checkpoints import read_checkpoint
 from swin_dense.errors import DataError
 from swin_dense.ops.modes import cpu_as_accelerator
-from swin_dense.weights import load_model_weights, read_checkpoint
+from swin_dense.plan.model_loading import load_model_weights
 from tests.configs.models import batch_of, build, config, slimmed
 
 HUB_ID = "microsoft/swin-tiny-patch4-window7-224"

@@ -7,7 +7,7 @@ import torch
 from mmengine.runner import checkpoint as upstream
 
 import swin_dense.openmmlab  # noqa: F401
-from swin_dense.weights.unpickling import TORCH_RESTRICTS_LOADING
+from swin_dense.checkpoints.unpickling import TORCH_RESTRICTS_LOADING
 from tests.weights.foreign import save_as_mmengine
 
 

@@ -1,14 +1,13 @@
-"""Where the published weights are: each shipped config's whole model, and ImageNet backbones."""
+"""Where the published weights are: each shipped config's whole model."""
 
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import WeightsError
 from ..shipped import shipped_configs
-from .architecture import SIZES, Size, size_name
 
-_RELEASES = "https://github.com/SwinTransformer/storage/releases/download"
+RELEASES = "https://github.com/SwinTransformer/storage/releases/download"
 _OPENMMLAB = "https://download.openmmlab.com"
 _EXPLICIT = "published:"  # before a config's name: even where a folder has that name too
 
@@ -25,7 +24,7 @@ class Published:
 
 def _authors(file: str, dataset: str, score: str) -> Published:
     licence = "MIT" if dataset == "ImageNet-1K" else "Apache-2.0"
-    return Published(f"{_RELEASES}/{file}.pth", "the Swin authors", licence, dataset, score)
+    return Published(f"{RELEASES}/{file}.pth", "the Swin authors", licence, dataset, score)
 
 
 def _hub(name: str, score: str, sha256: str = "") -> Published:
@@ -130,16 +129,6 @@ _ADE20K = (
     "radiator, glass, clock, flag"
 )
 
-_V1_WINDOWS = {"tiny": (7,), "small": (7,), "base": (7, 12), "large": (7, 12)}
-_V2_NAMES = {8: "window8-256", 16: "window16-256"}
-_V2_LARGE_NAMES = {16: "window12to16-192to256-22kto1k-ft", 24: "window12to24-192to384-22kto1k-ft"}
-_MIXERS = {
-    (SIZES["base"], 7): "base_patch4_window7_224",
-    (replace(SIZES["tiny"], num_heads=(4, 8, 16, 32)), 8): "tiny_c24_patch4_window8_256",
-    (replace(SIZES["tiny"], num_heads=(8, 16, 32, 64)), 8): "tiny_c12_patch4_window8_256",
-    (replace(SIZES["tiny"], num_heads=(16, 32, 64, 128)), 8): "tiny_c6_patch4_window8_256",
-}
-
 
 def published_source(config: str | os.PathLike[str]) -> str:
     """The source that the word `published` stands for, beside this config's name or file."""
@@ -185,18 +174,3 @@ def published_classes(path: Path) -> list[str] | None:
         categories = models.detection.MaskRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]
         return [name for name in categories if name not in ("__background__", "N/A")]
     return list(models.Swin_T_Weights.IMAGENET1K_V1.meta["categories"])
-
-
-def imagenet_source(size: Size, window_size: int, variant: str) -> str | None:
-    """The authors' ImageNet weights of this size. Only a Mixer needs exactly its own window."""
-    if variant == "mixer":
-        name = _MIXERS.get((size, window_size))
-        return name and f"{_RELEASES}/v1.0.5/swin_mlp_{name}.pth"
-    if (arch := size_name(size, variant)) is None:
-        return None
-    v2_names = _V2_LARGE_NAMES if arch == "large" else _V2_NAMES
-    windows = v2_names if variant == "v2" else _V1_WINDOWS[arch]
-    window = min(windows, key=lambda published: abs(published - window_size))
-    if variant == "v2":
-        return f"microsoft/swinv2-{arch}-patch4-{v2_names[window]}"
-    return f"microsoft/swin-{arch}-patch4-window{window}-{32 * window}"

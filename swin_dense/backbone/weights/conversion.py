@@ -11,18 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..errors import CheckpointError, ConfigError
-from ..messages import option
-from ..outputs import OwnFiles
+from ...checkpoints.checkpoint import Checkpoint, read_checkpoint, to_plain
+from ...checkpoints.downloads import HUB_FILES
+from ...checkpoints.files import StateDict
+from ...checkpoints.sources import SUFFIXES
+from ...errors import CheckpointError, ConfigError
+from ...messages import option
+from ...outputs import OwnFiles
 from . import layouts
-from .backbone_loading import arguments_for, check_whole
-from .checkpoint import Checkpoint, read_checkpoint, to_plain
-from .downloads import HUB_FILES
-from .files import StateDict
 from .layouts import COORDINATES, Layout
+from .loading import arguments_for, check_whole
 from .parsing import ParsedWeights, parse
 from .pretrained_windows import HINT, Windows, coordinates
-from .sources import SUFFIXES
 
 logger = logging.getLogger("swin_dense")
 

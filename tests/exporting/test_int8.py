@@ -10,10 +10,10 @@ import torch
 from onnx.numpy_helper import to_array
 
 import swin_dense as sd
-from swin_dense.deploy.quantization import quantize
-from swin_dense.deploy.tracing import traced
+from swin_dense.exporting.quantization import quantize
+from swin_dense.exporting.tracing import traced
 from swin_dense.inference.onnx_files import outputs_of, session_of
-from tests.deploy.models import photos, tiny_net, whole_export
+from tests.exporting.models import photos, tiny_net, whole_export
 
 CALIBRATION = [photos(1, 64, width) for width in (70, 81, 96)]
 
@@ -78,7 +78,7 @@ def test_the_command_prints_both_and_warns_of_a_loss(release, monkeypatch, capsy
     from swin_dense.cli import main
 
     tested = release("detection")
-    monkeypatch.setattr("swin_dense.deploy.quantization._WEIGHT_LEVELS", 0.1)  # all become 0
+    monkeypatch.setattr("swin_dense.exporting.quantization._WEIGHT_LEVELS", 0.1)  # all become 0
     assert main(["export", "run", "--out", "m.onnx", "--int8", "--data", "data"]) == 0
     printed = capsys.readouterr()
     fp32, int8 = map(float, re.findall(r"MB +\d+ ms an image  box mAP ([\d.]+)", printed.out))

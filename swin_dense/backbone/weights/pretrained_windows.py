@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from .downloads import HUB_FILES
+from ...checkpoints.downloads import HUB_FILES
 
 HINT = (
     "The authors' weights have (8, 8, 8, 8) if their name says window8, (16, 16, 16, 8) for "

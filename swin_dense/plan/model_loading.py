@@ -7,10 +7,14 @@ from typing import Any
 
 from torch import nn
 
+from ..backbone.weights.layouts import COORDINATES
+from ..backbone.weights.load_report import LoadReport, summarise
+from ..backbone.weights.loading import Fit, check_values, fit_backbone, is_swin_dense
+from ..backbone.weights.parsing import parse
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.files import StateDict
 from ..errors import CheckpointError
 from ..messages import option
-from .backbone_loading import Fit, check_values, fit_backbone, is_swin_dense
-from .checkpoint import Checkpoint
 from .class_layers import (
     class_dependent_layers,
     is_class_scores,
@@ -18,10 +22,6 @@ from .class_layers import (
     plain_name,
     with_known_rows,
 )
-from .files import StateDict
-from .layouts import COORDINATES
-from .load_report import LoadReport, summarise
-from .parsing import parse
 
 logger = logging.getLogger("swin_dense")
 

@@ -9,17 +9,17 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..errors import WeightsError
-from ..messages import option
+from ...checkpoints.checkpoint import Checkpoint
+from ...checkpoints.files import StateDict, read_file, tensors_in
+from ...checkpoints.sources import find_checkpoint
+from ...errors import WeightsError
+from ...messages import option
 from .adaptation import adapt, embedding_as_grid
 from .architecture import Architecture
-from .checkpoint import Checkpoint
-from .files import StateDict, read_file, tensors_in
 from .layouts import COORDINATES, NATIVE
 from .load_report import LoadReport, summarise
 from .parsing import ParsedWeights, parse, parse_if_swin
 from .pretrained_windows import HINT, coordinates
-from .sources import find_checkpoint
 
 logger = logging.getLogger("swin_dense")
 

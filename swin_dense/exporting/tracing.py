@@ -15,6 +15,8 @@ from torch import nn
 
 from .. import __version__
 from ..backbone import SwinDense
+from ..backbone.weights.loading import backbone_arguments, load_weights
+from ..checkpoints import Checkpoint, published_config, read_checkpoint
 from ..config.walk import type_name
 from ..errors import ConfigError
 from ..inference.loading import load_model
@@ -22,13 +24,6 @@ from ..inference.onnx_files import PRODUCER
 from ..messages import option
 from ..openmmlab.traceable import NoOnnxForm, Traceable, TraceableBackbone
 from ..tasks import TASKS
-from ..weights import (
-    Checkpoint,
-    backbone_arguments,
-    load_weights,
-    published_config,
-    read_checkpoint,
-)
 from .attention import gathering_attention
 
 _log = logging.getLogger("swin_dense")

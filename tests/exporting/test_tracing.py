@@ -7,12 +7,12 @@ import onnx
 import pytest
 import torch
 
-from swin_dense.deploy.check import checked, compare
-from swin_dense.deploy.tracing import traced
 from swin_dense.errors import CheckpointError
+from swin_dense.exporting.check import checked, compare
+from swin_dense.exporting.tracing import traced
 from swin_dense.inference.onnx_files import outputs_of, session_of, set_constant
 from swin_dense.openmmlab.traceable import NoOnnxForm
-from tests.deploy.models import photos, tiny_net, whole_export
+from tests.exporting.models import photos, tiny_net, whole_export
 
 CLASSIFIER, UPERNET, MASK_RCNN = "swin_t_imagenet", "upernet_swin_t_ade20k", "mask_rcnn_swin_t_coco"
 SIZES = [(1, 1, 1), (3, 5, 3), (1, 2, 301), (2, 97, 33), (1, 224, 224), (1, 229, 263)]

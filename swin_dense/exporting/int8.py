@@ -20,6 +20,7 @@ from mmengine.evaluator import Evaluator
 from mmengine.logging import MMLogger
 from mmengine.registry import DATASETS, DefaultScope
 
+from ..checkpoints import published_config, read_checkpoint
 from ..config.files import load_config
 from ..config.stored import stored_test_config
 from ..config.walk import innermost_dataset
@@ -41,7 +42,6 @@ from ..training.remembered import recall
 from ..training.resolve import resolve_for_testing
 from ..training.scores import plain_scores
 from ..training.tiled_evaluation import add_result, label_steps
-from ..weights import published_config, read_checkpoint
 from .export import Trial
 from .quantization import quantize
 

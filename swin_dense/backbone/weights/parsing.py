@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..errors import WeightsError
+from ...checkpoints.files import StateDict
+from ...errors import WeightsError
 from . import layouts
-from .files import StateDict
 from .layouts import COORDINATES, MIXING_KEYS, Layout
 from .pretrained_windows import Windows, windows_beside, windows_in
 

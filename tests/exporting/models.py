@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from swin_dense.config.files import load_config
 from swin_dense.config.model import set_num_classes
 from swin_dense.config.slim import slim
-from swin_dense.deploy.tracing import traced
+from swin_dense.exporting.tracing import traced
 from swin_dense.openmmlab.traceable import TraceableBackbone
 from swin_dense.tasks import task_for
 from tests.inference.models import CLASSES

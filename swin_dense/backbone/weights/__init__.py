@@ -1,0 +1,1 @@
+"""The backbone's weights in each library's layout: reading, adapting, loading and converting."""

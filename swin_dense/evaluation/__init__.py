@@ -1,0 +1,1 @@
+"""Scoring typed results, in one loop."""

@@ -1,0 +1,1 @@
+"""What earlier releases stored, brought into today's form once, on reading. It needs no torch."""

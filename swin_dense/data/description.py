@@ -1,5 +1,7 @@
 """The one description of a dataset that every format is read into."""
 
+import os
+import shlex
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,6 +11,7 @@ from typing import TypeVar
 from ..errors import DataError
 from ..images.probing import ImageFacts
 from ..images.rle import Rle
+from ..messages import on_command_line, option
 
 DETECTION, SEGMENTATION, CLASSIFICATION = "detection", "segmentation", "classification"
 TRAIN, VAL, TEST = "train", "val", "test"
@@ -22,6 +25,7 @@ MAX_IMAGE_PIXELS = 100_000_000
 MAX_DECODED_IMAGES = 5_000  # up to this many, each image is decoded in full before training
 
 Item = TypeVar("Item")
+PathLike = str | os.PathLike[str]
 Polygon = list[float]  # x0, y0, x1, y1...
 Outline = list[Polygon] | Rle
 
@@ -54,10 +58,11 @@ class Mask:
 @dataclass(slots=True, eq=False)
 class Sample:
     image: Path
-    source: Path  # the file that holds its labels
-    split: str = TRAIN
-    labelled: bool = True
-    id: int | None = None
+    source: Path  # the file that holds its labels; the image itself if there is none
+    split: str = TRAIN  # as the dataset states it; train if it states none
+    labelled: bool = True  # False in a split that has no labels, which can only be predicted
+    background: bool = False  # its labels state that it shows no object, as an empty file does
+    id: int | str | None = None  # its id in a COCO file
     stated_size: tuple[int, int] | None = None  # width, height, according to the labels
     relative: bool = False  # coordinates are fractions of the image's size
     instances: list[Instance] = field(default_factory=list)
@@ -72,6 +77,10 @@ class Sample:
         """The upright image's width and height."""
         assert self.facts is not None
         return self.facts.width, self.facts.height
+
+    @property
+    def label_file(self) -> Path | None:
+        return None if self.source == self.image else self.source
 
     def add(self, instance: Instance) -> None:
         (self.ignored if instance.name == IGNORED_LABEL else self.instances).append(instance)
@@ -92,6 +101,25 @@ class ClassEntry:
     colour: int | None = None  # 0xRRGGBB
 
 
+@dataclass(frozen=True)
+class Location:
+    """Where the user said that a dataset is."""
+
+    given: dict[str, PathLike | None] = field(default_factory=dict)  # data, images and labels
+    images: Path | None = None  # `images` and `labels`, made absolute
+    labels: Path | None = None
+    tops: tuple[Path, ...] = ()  # the folders that hold all its files; the first is its root
+
+    def command(self, **options: object) -> str:
+        """The call of `check` that adds `options` to what was given."""
+        given = {name: value for name, value in (self.given | options).items() if value}
+        data = [str(given.pop("data"))] if "data" in given else []
+        spelled = [option(name, value) for name, value in given.items()]
+        if on_command_line():
+            return " ".join(["swin-dense check", *map(shlex.quote, data), *spelled])
+        return f"swin_dense.check({', '.join([*map(repr, data), *spelled])})"
+
+
 @dataclass
 class Dataset:
     root: Path
@@ -104,6 +132,10 @@ class Dataset:
     has_masks: bool = False
     channels: int = 3
     pixel_type: str = "uint8"
+    location: Location = field(default_factory=Location)
+    # For objects: images in the folders of the labelled ones that no label file mentions.
+    # They are not among `samples`, except in YOLO, whose images need no label file.
+    unmentioned: list[Sample] = field(default_factory=list)
 
     def splits(self) -> dict[str, list[Sample]]:
         """The samples by split: train, val, then the others by name."""

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
 # Importing torch and OpenMMLab takes longer than most commands under test, so commands are
@@ -56,7 +57,10 @@ def _run_main(argv, cwd, env, logs):
         os.dup2(os.open(logs / name, os.O_WRONLY | os.O_APPEND), descriptor)
     sys.stdout.reconfigure(line_buffering=True)
     from swin_dense.cli import main
+    from tests.support import device
 
+    if ("--device", device.DEVICE) in pairwise(argv):
+        device.install()
     sys.exit(main(argv))
 
 

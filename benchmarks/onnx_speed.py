@@ -14,8 +14,8 @@ from benchmarks import measure
 from swin_dense.images import read_image
 from swin_dense.inference.loading import load_model
 from swin_dense.inference.onnx_files import outputs_of, read_export, session_of
-from swin_dense.openmmlab.traceable import TraceableBackbone
 from swin_dense.tasks import TASKS
+from swin_dense.tasks.traceable import TraceableBackbone
 
 
 def main() -> None:
@@ -29,7 +29,9 @@ def main() -> None:
     cpu = torch.device("cpu")
     measure.print_header(cpu, ["onnxruntime"])
     loaded = load_model(args.checkpoint, device=cpu)
-    net = (TraceableBackbone if args.backbone else TASKS[loaded.task].traceable)(loaded.model)
+    net = (TraceableBackbone if args.backbone else TASKS[loaded.task].openmmlab.traceable)(
+        loaded.model
+    )
     pixels = torch.tensor(read_image(args.photo, loaded.channels)).float().permute(2, 0, 1)[None]
     images = (
         torch.nn.functional.interpolate(pixels, args.size, mode="bilinear").contiguous().numpy()

@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from .data import check
     from .errors import UserError
     from .exporting.export import Export, export
-    from .inference import Predictor
-    from .results import Classification, Detections, Segmentation
+    from .inference.predictor import Predictor
+    from .tasks.classification.result import Classification
+    from .tasks.detection.result import Detections
+    from .tasks.segmentation.result import Segmentation
     from .training.runs import Run
 
 __version__ = "0.1.0"
@@ -36,16 +38,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Classification": ".results",
-    "Detections": ".results",
-    "Segmentation": ".results",
+    "Classification": ".tasks.classification.result",
+    "Detections": ".tasks.detection.result",
+    "Segmentation": ".tasks.segmentation.result",
     "Run": ".training.runs",
     "check": ".data",
     "evaluate": ".api",
     "train": ".api",
     "Export": ".exporting.export",
     "export": ".exporting.export",
-    "Predictor": ".inference",
+    "Predictor": ".inference.predictor",
     "SwinDense": ".backbone",
     "UserError": ".errors",
     "load_weights": ".backbone.weights.loading",

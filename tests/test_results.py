@@ -6,7 +6,8 @@ import supervision
 
 from swin_dense.errors import ConfigError
 from swin_dense.images.colours import colour_of
-from swin_dense.results import Classification, Segmentation
+from swin_dense.tasks.classification.result import Classification
+from swin_dense.tasks.segmentation.result import Segmentation
 from tests.inference.perfect import CLASSES, PerfectModel, scene
 
 GREY = np.full((300, 400, 3), 90, np.uint8)

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _print_trials(done: Export) -> None:
-    from ..training.scores import score_line
+    from ..evaluation.scores import score_line
 
     print(f"Sensitive layers kept in fp32: {', '.join(done.sensitive) or 'none'}")
     print("On val, in ONNX Runtime on the CPU:")

@@ -58,9 +58,9 @@ def _path(text: str) -> Path:
 def run(args: argparse.Namespace) -> None:
     from tqdm import tqdm
 
-    from ..inference import Predictor
     from ..inference.input_files import JSON_NAME, find_inputs
     from ..inference.output_folder import OutputFolder
+    from ..inference.predictor import Predictor
     from ..inference.video import rate_and_length
     from ..progress import Progress
 

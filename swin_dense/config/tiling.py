@@ -8,7 +8,7 @@ from mmengine.config import Config
 
 from ..errors import ConfigError
 from ..messages import option
-from ..tiles.grid import Tiling
+from ..tiles import Tiling
 from .walk import metrics_of, nodes, type_name
 
 # Steps that change an image's scale or extent, or tidy up after those that do.

@@ -8,7 +8,7 @@ from mmengine.config import Config
 from ..api import train
 from ..config.files import load_config, save_config
 from ..config.slim import slim
-from ..inference import Predictor
+from ..inference.predictor import Predictor
 from ..training.runs import Run
 from .shapes import write_shapes
 

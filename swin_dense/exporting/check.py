@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from ..errors import CheckpointError
 from ..inference.onnx_files import outputs_of, session_of, set_constant
-from ..openmmlab.traceable import Traceable
+from ..tasks.traceable import Traceable
 
 Arrays = Mapping[str, np.ndarray]
 

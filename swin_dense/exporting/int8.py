@@ -28,6 +28,7 @@ from ..data.description import spread
 from ..data.folder import Folder
 from ..data.inspection import inspect_dataset
 from ..errors import DataError
+from ..evaluation.scores import plain_scores
 from ..inference.exported_model import ExportedModel
 from ..inference.inputs import Failure, open_image, still_of
 from ..inference.running import predict_tiled, predict_whole
@@ -36,11 +37,10 @@ from ..options import EvaluateOptions
 from ..progress import tracked
 from ..results import Result
 from ..tasks import TASKS, task_for
-from ..tiles.grid import Tiling
+from ..tiles import Tiling
 from ..training.isolation import isolated
 from ..training.remembered import recall
 from ..training.resolve import resolve_for_testing
-from ..training.scores import plain_scores
 from ..training.tiled_evaluation import add_result, label_steps
 from .export import Trial
 from .quantization import quantize

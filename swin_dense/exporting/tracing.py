@@ -22,8 +22,8 @@ from ..errors import ConfigError
 from ..inference.loading import load_model
 from ..inference.onnx_files import PRODUCER
 from ..messages import option
-from ..openmmlab.traceable import NoOnnxForm, Traceable, TraceableBackbone
 from ..tasks import TASKS
+from ..tasks.traceable import NoOnnxForm, Traceable, TraceableBackbone
 from .attention import gathering_attention
 
 _log = logging.getLogger("swin_dense")
@@ -38,7 +38,9 @@ def traced_checkpoint(
 ) -> tuple[Traceable, onnx.ModelProto]:
     model, steps, metadata = _opened(checkpoint, config, backbone_only)
     try:
-        net = (TraceableBackbone if backbone_only else TASKS[metadata["task"]].traceable)(model)
+        net = (TraceableBackbone if backbone_only else TASKS[metadata["task"]].openmmlab.traceable)(
+            model
+        )
         for step in steps:  # the caller is told of these, and cannot be left to guess others
             if not any(word in step["type"] for word in _GEOMETRIC_STEPS):
                 raise NoOnnxForm(f"its test pipeline's step {step['type']}")

@@ -13,7 +13,9 @@ import onnx
 from ..errors import CheckpointError, ConfigError
 from ..images.rle import Patch
 from ..messages import option
-from ..results import Classification, Detections, names_for
+from ..results import names_for
+from ..tasks.classification.result import Classification
+from ..tasks.detection.result import Detections
 from .model import ClassScores, Output, Prepared
 from .onnx_files import has_cuda, outputs_of, session_of, set_constant, set_outputs
 from .resizing import resizer_for

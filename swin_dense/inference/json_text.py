@@ -1,18 +1,13 @@
 """JSON as bytes, and a JSON file that grows by an entry at a time."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 from ..errors import OutputError
 from ..outputs import atomic_file
+from ..results import to_json
 
 _UNFINISHED = b'\n], "complete": false}\n'
-
-
-def encoded(value: Any) -> bytes:
-    # A file name that is not UTF-8 holds lone surrogates, which this writes as JSON's escapes.
-    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace")
 
 
 class GrowingJson:
@@ -22,17 +17,17 @@ class GrowingJson:
     """
 
     def __init__(self, path: Path, head: dict[str, Any], key: str) -> None:
-        opening = encoded({**head, key: []})[: -len(b"]}")]
+        opening = to_json({**head, key: []})[: -len(b"]}")]
         with atomic_file(path) as file:
             file.write(opening + _UNFINISHED)
         self._path, self._end, self.entries = path, len(opening), 0
 
     def add(self, entry: dict[str, Any]) -> None:
-        self._append((b",\n" if self.entries else b"\n") + encoded(entry), _UNFINISHED)
+        self._append((b",\n" if self.entries else b"\n") + to_json(entry), _UNFINISHED)
         self.entries += 1
 
     def finish(self, tail: dict[str, Any]) -> None:
-        self._append(b"\n], ", encoded({**tail, "complete": True})[1:] + b"\n")
+        self._append(b"\n], ", to_json({**tail, "complete": True})[1:] + b"\n")
 
     def _append(self, text: bytes, ending: bytes) -> None:
         try:

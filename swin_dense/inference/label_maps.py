@@ -12,9 +12,10 @@ from itertools import repeat
 import cv2
 import numpy as np
 
-from ..results import Segmentation, label_dtype
-from ..tiles.blending import Scores, like
-from ..tiles.grid import Window
+from ..results import label_dtype
+from ..tasks.segmentation.result import Segmentation
+from ..tasks.segmentation.stitching import Scores, like
+from ..tiles import Window
 from .model import ClassScores
 
 WHOLE_VALUES = 1 << 27  # scores up to this many (512 MB) are resized in one piece

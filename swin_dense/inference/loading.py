@@ -22,8 +22,8 @@ from ..config.stored import accepted_types, stored_config
 from ..errors import CheckpointError, ConfigError, UserError
 from ..messages import option
 from ..plan.model_loading import load_model_weights
-from ..results import Detections
 from ..tasks import task_for
+from ..tasks.detection.result import Detections
 from .checkpoint_model import CheckpointModel
 
 

@@ -16,11 +16,12 @@ from shapely.ops import orient
 
 from ..errors import DataError
 from ..images.colours import palette
+from ..images.outlines import Shape, exact_outline
 from ..images.rasters import Raster
 from ..images.rle import Patch
-from ..results import Detections, Segmentation
-from .json_text import encoded
-from .outlines import Shape, exact_outline
+from ..results import to_json
+from ..tasks.detection.result import Detections
+from ..tasks.segmentation.result import Segmentation
 
 BLOCK = 2048  # rows, or rows and columns, that are worked on at a time
 _LONGEST_EDGE = 256  # pixels; a straight edge on the raster is a curve in degrees
@@ -68,7 +69,7 @@ def write_geojson(file: IO[bytes], result: Detections | Segmentation, raster: Ra
         for shape, (_, label, score) in zip(shapes, chunk, strict=True):
             facts = {"class": result.class_names[label], "label": label, "score": round(score, 4)}
             file.write(b",\n" if count else b"\n")
-            file.write(b'{"type": "Feature", "properties": %b, ' % encoded(facts))
+            file.write(b'{"type": "Feature", "properties": %b, ' % to_json(facts))
             file.write(b'"geometry": %b}' % shapely.to_geojson(orient(shape)).encode())
             count += 1
     file.write(b"\n]}\n")

@@ -7,7 +7,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from ..results import Classification, Detections
+from ..tasks.classification.result import Classification
+from ..tasks.detection.result import Detections
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,13 @@ from ..images.rasters import Raster, open_raster
 from ..images.reading import decode, is_tiff
 from ..messages import option, require_extra
 from ..outputs import OUTPUT_MARKER, OwnFiles, claim_output
-from ..results import Classification, Detections, Result, Segmentation
+from ..results import Result, to_json
+from ..tasks.classification.result import Classification
+from ..tasks.detection.result import Detections
+from ..tasks.label_formats import DATASET_WRITERS, LabelWriter
+from ..tasks.segmentation.result import Segmentation
 from .input_files import JSON_NAME, InputFile, holds_predictions
-from .json_text import GrowingJson, encoded
-from .label_formats import DATASET_WRITERS, LabelWriter
+from .json_text import GrowingJson
 from .video import is_video, rate_and_length, video_writer
 
 _log = logging.getLogger("swin_dense")
@@ -123,7 +126,7 @@ class OutputFolder:
             for result in frames:
                 name = f"{file.name}{Path(file.path).suffix}-{result.frame:06d}"
                 line = dict(frame=result.frame, time=round(result.time or 0, 6))
-                lines.write(encoded(line | self._add_labels(name, result) | result.to_dict()))
+                lines.write(to_json(line | self._add_labels(name, result) | result.to_dict()))
                 lines.write(b"\n")
                 if self._pictures:
                     show(result.draw(), result.time or 0)

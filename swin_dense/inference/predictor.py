@@ -12,8 +12,9 @@ from ..console import user_facing
 from ..errors import ConfigError
 from ..messages import option, require_extra
 from ..options import COUNT, SWITCH, Kind
-from ..results import DRAWN_SCORE, Detections, Result
-from ..tiles.grid import Tiling
+from ..results import DRAWN_SCORE, Result
+from ..tasks.detection.result import Detections
+from ..tiles import Tiling
 from .input_files import OnError
 from .inputs import Failure, ImageSource, Still, still_of, stills_in
 from .model import Model

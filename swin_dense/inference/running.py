@@ -9,10 +9,11 @@ import numpy as np
 
 from ..errors import DataError
 from ..images.rle import Patch
-from ..results import Detections, Result
-from ..tiles.blending import Blender
-from ..tiles.grid import Tiling, Window
-from ..tiles.seams import joined_objects
+from ..results import Result
+from ..tasks.detection.result import Detections
+from ..tasks.detection.stitching import joined_objects
+from ..tasks.segmentation.stitching import Blender
+from ..tiles import Tiling, Window
 from .inputs import Failure, ImageSource, OpenImage, Pixels, Still, open_image, still_of
 from .label_maps import LabelMap, resized, resized_strips
 from .model import ClassScores, Model, Prepared

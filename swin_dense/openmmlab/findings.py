@@ -4,12 +4,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import isnan
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-
-if TYPE_CHECKING:  # registering the metrics must not need the libraries that results use
-    from ..results import Result
 
 WORST_IMAGES = 6  # whose predictions are kept, to be drawn
 NO_CLASS = "(none)"  # the last name in a confusion matrix that needs one
@@ -21,7 +18,7 @@ class ImageRow:
     values: Mapping[str, float | str]
     # Only for the worst images:
     fault: str = ""  # in words
-    prediction: "Result | None" = None
+    prediction: Mapping[str, Any] | None = None  # the fields of the task's result
 
 
 @dataclass(frozen=True)
@@ -64,6 +61,8 @@ class Findings:
     curves: dict[str, np.ndarray] = field(default_factory=dict)  # classes x 101 precisions
     decimals: int = 1  # worth showing
     note: str = ""  # how things were counted
+    confusion_note: str = ""  # what the matrix's last row and column hold
+    picture_note: str = ""  # what the colours of the worst images mean
     # A detector's best F1, as checkpoints hold it: `score_thr`, `precision`, `recall`, `f1`, and
     # the same by class name in `per_class`. Empty if nothing was found.
     thresholds: dict[str, Any] = field(default_factory=dict)

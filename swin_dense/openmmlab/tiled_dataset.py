@@ -15,10 +15,10 @@ from mmengine.dist import get_dist_info
 from mmengine.registry import DATASETS
 from torch.utils.data import Dataset
 
+from .. import tiles
 from ..errors import DataError
 from ..outputs import atomic_file
-from ..tiles import sampling
-from ..tiles.grid import Tiling, Window
+from ..tiles import Tiling, Window
 
 _ARRAYS = ("img", "gt_seg_map")
 _IGNORED = 255
@@ -39,7 +39,7 @@ class _Image:
 
 @DATASETS.register_module()
 class TiledDataset(Dataset):
-    """Samples are tiles of `dataset`'s images; `tiles/sampling.py` says which.
+    """Samples are tiles of `dataset`'s images; `tiles.py` says which.
 
     The steps of its pipeline that load pixels run once for each image, into memory-mapped files in
     `cache_dir`. The others run on each tile. The only state is NumPy's random generator, which
@@ -67,7 +67,7 @@ class TiledDataset(Dataset):
         order = self._images[start:] + self._images[:start]
         for image in tracked(order, "Decoding images for tiles", len(order)):
             self._decode_once(image)
-        self._samples = sampling.epoch_of(*self._full_and_empty_cells())
+        self._samples = tiles.epoch_of(*self._full_and_empty_cells())
 
     def __len__(self) -> int:
         return len(self._samples)
@@ -84,7 +84,7 @@ class TiledDataset(Dataset):
         for _ in range(_TRIES):
             choice, *place = (0.0, 0.5, 0.5) if self._test_mode else np.random.random(3)
             image, cell = self._samples[index][int(choice * len(self._samples[index]))]
-            window = sampling.tile_around(cell, image.size, self._tiling.size, place)
+            window = tiles.tile_around(cell, image.size, self._tiling.size, place)
             if (sample := self.pipeline(self._tile(image, window))) is not None:
                 return sample
             index = np.random.randint(len(self))
@@ -97,9 +97,9 @@ class TiledDataset(Dataset):
         tile.update(img_shape=shape, ori_shape=shape)
         tile.update(seg_fields=[key for key in arrays if key != "img"], ignore_index=_IGNORED)
         if self._of_objects:
-            near = np.flatnonzero(sampling.touching(image.boxes, window))
+            near = np.flatnonzero(tiles.touching(image.boxes, window))
             objects = (pickle.loads(image.objects[i]) for i in near)
-            parts = (sampling.part_in_tile(o, window, image.size, self._tiling) for o in objects)
+            parts = (tiles.part_in_tile(o, window, image.size, self._tiling) for o in objects)
             tile.update(instances=[part for part in parts if part], seg_map_path=None)
         return tile
 
@@ -109,10 +109,10 @@ class TiledDataset(Dataset):
         for image in self._images:
             mapped = image.cached and not self._of_objects
             labels = self._arrays(image)["gt_seg_map"] if mapped else None
-            for cell in sampling.cells_of(image.size, self._tiling):
+            for cell in tiles.cells_of(image.size, self._tiling):
                 if labels is not None:
                     content = _only_class(labels[cell])
-                elif self._of_objects and not sampling.touching(image.boxes, cell).any():
+                elif self._of_objects and not tiles.touching(image.boxes, cell).any():
                     content = 0
                 else:
                     content = _MIXED

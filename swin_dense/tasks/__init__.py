@@ -1,27 +1,35 @@
-"""All that differs between detection, segmentation and classification: one object for each."""
+"""All that differs between detection, segmentation and classification, in a folder for each.
+
+A task has two halves. The package itself holds the half that needs no torch (see `base.Task`), and
+its module `openmmlab` holds the other (see `openmmlab.OpenMMLabTask`).
+"""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ..config.walk import type_name
 from ..errors import ConfigError
 from .base import Task
 from .classification import ClassificationTask
 from .detection import DetectionTask
 from .segmentation import SegmentationTask
 
-__all__ = ["TASKS", "Task", "task_for"]
+if TYPE_CHECKING:
+    from .openmmlab import OpenMMLabTask
 
-TASKS = {task.name: task for task in (SegmentationTask(), ClassificationTask(), DetectionTask())}
+TASKS: dict[str, Task] = {
+    task.name: task for task in (SegmentationTask(), ClassificationTask(), DetectionTask())
+}
 
 
-def task_for(cfg: Mapping[str, Any]) -> Task:
-    """The task of a config's model. Any other kind of model is refused."""
+def task_for(cfg: Mapping[str, Any]) -> "OpenMMLabTask":
+    """Return the task of a config's model, with both halves. Any other model is refused."""
+    from ..config.walk import type_name
+
     model = cfg["model"]
     model = model.get("module", model)  # inside a test-time augmentation wrapper
     for task in TASKS.values():
-        if task.recognises(model):
-            return task
+        if task.openmmlab.recognises(model):
+            return task.openmmlab
     kind = "a panoptic model" if "panoptic_fusion_head" in model else "a model of another kind"
     raise ConfigError(
         f"This config's {type_name(model)} is {kind}. swin-dense runs detectors, instance and "

@@ -1,6 +1,6 @@
 """An evaluated image drawn twice: with its labels, and with the model's prediction."""
 
-from dataclasses import replace
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,7 @@ from mmengine.runner import Runner
 from PIL import Image
 
 from ..images import read_image
-from ..outputs import OUTPUT_MARKER, OwnFiles, claim_output
-from ..results import Result
+from ..outputs import OwnFiles, claim_output
 from ..tasks import TASKS
 from .processes import on_rank_zero
 
@@ -25,16 +24,16 @@ class EvaluatedImages:
     def __init__(self, dataset: Any, cfg: Any, score_thr: float | None) -> None:
         self._dataset, self._score_thr = dataset, score_thr
         self._tiled = bool(cfg.get("tile"))
-        self._compare = TASKS[cfg.task].draw_comparison
+        self._task = TASKS[cfg.task].openmmlab
         paths = (dataset.get_data_info(i).get("img_path") for i in range(len(dataset)))
         self.index = {str(path): i for i, path in enumerate(paths) if path}
 
-    def draw(self, path: str, prediction: Result, max_side: int) -> Image.Image:
-        """The labels on the left, the prediction on the right."""
-        prediction = replace(prediction, image=read_image(path))
+    def draw(self, path: str, fields: Mapping[str, Any], max_side: int) -> Image.Image:
+        """Draw the labels on the left, and the result with these fields on the right."""
+        prediction = self._task.result_type(**{**fields, "image": read_image(path)})
         if self._tiled or max(prediction.height, prediction.width) > _HUGE:
             max_side *= 2
-        left, right = self._compare(
+        left, right = self._task.draw_comparison(
             prediction, self._dataset, self.index[path], max_side, score_thr=self._score_thr
         )
         size = (left.width + _GAP + right.width, max(left.height, right.height))
@@ -64,9 +63,11 @@ class ShowHook(Hook):
     def after_test_iter(self, runner: Runner, *_: Any, outputs: Any = None, **__: Any) -> None:
         for sample in outputs[: self._left]:
             path = str(sample.img_path)
-            prediction = TASKS[runner.cfg.task].result_of(sample, runner.cfg.class_names)
+            prediction = TASKS[runner.cfg.task].openmmlab.result_of(sample, runner.cfg.class_names)
             with self._out.writing(self._name(path)) as file:
-                self._images.draw(path, prediction, self.MAX_SIDE).save(file, "JPEG", quality=90)
+                self._images.draw(path, vars(prediction), self.MAX_SIDE).save(
+                    file, "JPEG", quality=90
+                )
             self._left -= 1
 
     def _name(self, path: str) -> str:
@@ -74,8 +75,6 @@ class ShowHook(Hook):
 
     def _clear(self) -> None:
         out, names = OwnFiles(self._folder, "show-dir"), [*map(self._name, self._images.index)]
-        if (self._folder / OUTPUT_MARKER).exists():
-            out.adopt(names)
         out.require_free(names)
         out.remove_all()
         claim_output(self._folder)

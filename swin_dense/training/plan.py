@@ -41,13 +41,13 @@ def choose_recipe(
 
 
 def is_full_dataset(cfg: Config, data: Prepared) -> bool:
-    classes, images = TASKS[cfg.task].recipe.full_dataset
+    classes, images = TASKS[cfg.task].openmmlab.recipe.full_dataset
     return len(data.classes) == classes and data.splits["train"].images > 0.9 * images
 
 
 def plan_run(cfg: Config, options: TrainOptions, finetune: bool, overrides: dict[str, Any]) -> None:
     """Derive the length and the schedule from the resolved config, then set `overrides` of them."""
-    recipe, loader = TASKS[cfg.task].recipe, cfg.train_dataloader
+    recipe, loader = TASKS[cfg.task].openmmlab.recipe, cfg.train_dataloader
 
     def is_set(*keys: str) -> bool:
         by_flag = options.lr and "optim_wrapper.optimizer.lr" in keys

@@ -9,9 +9,9 @@ from typing import Any
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
+from ..evaluation.scores import plain_scores, score_line
 from ..progress import Progress
 from .history import append_history, rewind_history
-from .scores import plain_scores, score_line
 
 _log = logging.getLogger("swin_dense")
 

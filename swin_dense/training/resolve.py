@@ -83,7 +83,7 @@ def resolve_for_training(
 
     recipe = choose_recipe(cfg, options, data, resumed)
     plan_run(cfg, options, recipe == "finetune", last)
-    TASKS[cfg.task].choose_best_key(cfg)
+    TASKS[cfg.task].openmmlab.choose_best_key(cfg)
     cfg.class_names = loaders.classes_of(cfg, "train")
     if not options.recipe:  # a final config keeps the recipe that made it
         recipe = cfg.get("trained_with", {}).get("recipe", recipe)
@@ -111,7 +111,7 @@ def resolve_for_testing(cfg: Config, options: EvaluateOptions, checkpoint: Check
         fit_model(cfg, shape)
         _use_split(cfg, "test", data, next(iter(data.splits.values())))
     if options.out:
-        dump = dict(type=TASKS[cfg.task].dump_metric, out_file_path=str(options.out))
+        dump = dict(type=TASKS[cfg.task].openmmlab.dump_metric, out_file_path=str(options.out))
         cfg.test_evaluator = [*as_list(cfg.test_evaluator), dump]
     cfg.update(dict.fromkeys(_TRAINING_ONLY), load_from=str(checkpoint.path), resume=False)
     _apply_shared_options(cfg, options, "test")
@@ -170,7 +170,7 @@ def _warn_of_small_objects(cfg: Config, data: Prepared) -> None:
 
 
 def _use_split(cfg: Config, phase: str, data: Prepared, split: PreparedSplit) -> None:
-    task = TASKS[cfg.task]
+    task = TASKS[cfg.task].openmmlab
     loaders.use_split(cfg, phase, data, split)
     task.read_labels_as_prepared(steps_of(cfg))
     if phase != "train":
@@ -238,7 +238,7 @@ def _apply_training_options(cfg: Config, options: TrainOptions, data: Prepared |
     if options.ema:
         addons.use_ema(cfg)
     if options.patience:
-        if not (key := TASKS[cfg.task].main_score(cfg)):
+        if not (key := TASKS[cfg.task].openmmlab.main_score(cfg)):
             raise ConfigError(
                 f"{option('patience')} cannot tell which of this config's scores to watch. "
                 "Add mmengine's EarlyStoppingHook to its `custom_hooks`."

@@ -23,6 +23,7 @@ from ..checkpoints import (
 from ..config.files import load_config, modules_beside
 from ..config.stored import stored_test_config
 from ..errors import ConfigError
+from ..evaluation.scores import plain_scores, score_line
 from ..messages import option
 from ..options import EvaluateOptions, TrainOptions
 from ..outputs import OwnFiles
@@ -34,7 +35,6 @@ from .progress_hook import ProgressHook
 from .remembered import recall
 from .report import write_report
 from .resolve import resolve_for_testing, resolve_for_training
-from .scores import plain_scores, score_line
 from .work_dir import claimed, find_resumable, holds_training, results_in, resume_from
 
 

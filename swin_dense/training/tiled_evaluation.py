@@ -12,8 +12,10 @@ from mmengine.structures import InstanceData, PixelData
 from ..config.walk import nodes, type_name
 from ..inference.checkpoint_model import CheckpointModel
 from ..inference.running import predict_tiled
-from ..results import Classification, Result, Segmentation
-from ..tiles.grid import Tiling
+from ..results import Result
+from ..tasks.classification.result import Classification
+from ..tasks.segmentation.result import Segmentation
+from ..tiles import Tiling
 
 
 class _Stitching:

@@ -12,8 +12,8 @@ from swin_dense.config.files import load_config
 from swin_dense.config.model import set_num_classes
 from swin_dense.config.slim import slim
 from swin_dense.exporting.tracing import traced
-from swin_dense.openmmlab.traceable import TraceableBackbone
 from swin_dense.tasks import task_for
+from swin_dense.tasks.traceable import TraceableBackbone
 from tests.inference.models import CLASSES
 
 

@@ -11,7 +11,7 @@ from swin_dense.errors import CheckpointError
 from swin_dense.exporting.check import checked, compare
 from swin_dense.exporting.tracing import traced
 from swin_dense.inference.onnx_files import outputs_of, session_of, set_constant
-from swin_dense.openmmlab.traceable import NoOnnxForm
+from swin_dense.tasks.traceable import NoOnnxForm
 from tests.exporting.models import photos, tiny_net, whole_export
 
 CLASSIFIER, UPERNET, MASK_RCNN = "swin_t_imagenet", "upernet_swin_t_ade20k", "mask_rcnn_swin_t_coco"

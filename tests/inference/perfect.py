@@ -7,7 +7,7 @@ import numpy as np
 
 from swin_dense.images import rle
 from swin_dense.inference.model import ClassScores, Prepared
-from swin_dense.results import Detections
+from swin_dense.tasks.detection.result import Detections
 
 CLASSES = ("cat", "7 собак", "<b>&: 'x'")
 

@@ -15,7 +15,7 @@ import swin_dense
 from swin_dense import Predictor
 from swin_dense.data import prepare
 from swin_dense.images import rle
-from swin_dense.inference.outlines import editable_outline, exact_outline, single_ring
+from swin_dense.images.outlines import editable_outline, exact_outline, single_ring
 from tests.inference.perfect import CLASSES, scene, write_video
 
 FORMATS = ["coco", "yolo", "labelme"]

@@ -28,7 +28,10 @@ def test_results_equal_those_of_the_test_command(cli, trained, task, tmp_path):
     cli("test", run.config, run.work_dir, *flags)
     predictor = Predictor(run.work_dir, **keep_all)
     for sample in pickle.loads((tmp_path / "out.pkl").read_bytes())[:2]:
-        expected, path = TASKS[task].result_of(sample, predictor.class_names), sample["img_path"]
+        expected, path = (
+            TASKS[task].openmmlab.result_of(sample, predictor.class_names),
+            sample["img_path"],
+        )
         for image in (path, Image.open(path), np.array(Image.open(path))):
             result = predictor(image)
             if task == "segmentation":

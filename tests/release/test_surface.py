@@ -3,7 +3,6 @@
 import inspect
 import json
 import re
-from importlib import import_module
 from pathlib import Path
 
 import mmengine.registry
@@ -40,7 +39,7 @@ def test_callables_keep_their_arguments_and_defaults(name):
 
 @pytest.mark.parametrize("name", SURFACE["results"])
 def test_results_keep_their_fields_and_methods(name):
-    kind = getattr(import_module("swin_dense.results"), name)
+    kind = getattr(swin_dense, name)
     assert {*dir(kind), *kind.__dataclass_fields__} >= set(SURFACE["results"][name].split())
 
 

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from swin_dense.tiles.blending import Blender
-from swin_dense.tiles.grid import Tiling
+from swin_dense.tasks.segmentation.stitching import Blender
+from swin_dense.tiles import Tiling
 
 
 def blended(scores_of, tiling, shape):

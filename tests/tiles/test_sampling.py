@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from swin_dense.images import rle
-from swin_dense.tiles.grid import Tiling
-from swin_dense.tiles.sampling import cells_of, epoch_of, part_in_tile, tile_around
+from swin_dense.tiles import Tiling, cells_of, epoch_of, part_in_tile, tile_around
 
 TILING = Tiling.of(64)
 SIZE, WINDOW = (300, 400), (slice(100, 164), slice(200, 264))

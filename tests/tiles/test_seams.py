@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from swin_dense.tiles.grid import Tiling
-from swin_dense.tiles.seams import joined_objects
+from swin_dense.tasks.detection.stitching import joined_objects
+from swin_dense.tiles import Tiling
 from tests.inference.perfect import CLASSES, detections_in
 
 

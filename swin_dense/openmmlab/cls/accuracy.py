@@ -62,7 +62,7 @@ class TopKAccuracy(BaseMetric):
 
 
 def _row(guess: _Guess, names: Sequence[str], drawn: bool) -> ImageRow:
-    from ...results import Classification, names_for
+    from ...results import names_for
 
     label, predicted, score = names[guess.label], names[guess.best[0]], guess.scores[0]
     values: dict[str, Any] = dict(
@@ -72,7 +72,7 @@ def _row(guess: _Guess, names: Sequence[str], drawn: bool) -> ImageRow:
         return ImageRow(guess.path, values)
     scores = np.zeros(guess.outputs, np.float32)
     scores[guess.best] = guess.scores
-    prediction = Classification(
+    prediction = dict(
         scores=scores,
         class_names=names_for(guess.outputs, names),
         height=guess.size[0],

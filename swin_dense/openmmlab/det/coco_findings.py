@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from ...images.box_matching import MATCH_IOU, Matches, Outcome, best_thresholds
-from ...results import DRAWN_SCORE, Detections
+from ...results import DRAWN_SCORE
 from ..findings import NO_CLASS, WORST_IMAGES, Confusion, Findings, ImageRow, distinct_names
 from .coco_scoring import Curves, ImageDetections
 from .coco_truth import CocoTruth
@@ -53,6 +53,14 @@ def detection_findings(
             f"Found, missed and false count the detections that score {threshold} or more. "
             f"They match from a box IoU of {MATCH_IOU}."
         ),
+        confusion_note=(
+            f"The column {NO_CLASS} holds the objects with no detection, and the row {NO_CLASS} "
+            "the detections of no object."
+        ),
+        picture_note=(
+            "Blue is found, yellow is missed, red is false, and grey is a crowd or a detection "
+            "in one."
+        ),
         thresholds=best and {**best, "per_class": {name: each for name, each in named if each}},
     )
 
@@ -70,10 +78,10 @@ def _image_rows(
     return rows
 
 
-def _as_result(image: ImageDetections, truth: CocoTruth) -> Detections:
+def _as_result(image: ImageDetections, truth: CocoTruth) -> dict:
     size = truth.images[truth.number_of(image.image_id)]
     order = np.argsort(-image.scores, kind="stable")
-    return Detections(
+    return dict(
         boxes=image.boxes[order],
         scores=image.scores[order],
         labels=image.labels[order],

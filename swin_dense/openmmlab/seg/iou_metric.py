@@ -22,7 +22,7 @@ class _Scored:
     cells: np.ndarray  # flat indices into the confusion matrix
     counts: np.ndarray  # pixels
     wrong: float  # their share
-    prediction: Any = None  # a `Segmentation`, while it is among the worst
+    prediction: Any = None  # a result's fields, while it is among the worst
 
 
 @METRICS.register_module()
@@ -53,7 +53,7 @@ class DetailedIoUMetric(IoUMetric):
 
     def _scored(self, sample: dict) -> _Scored:
         from ...images.colours import strips
-        from ...results import Segmentation, label_dtype
+        from ...results import label_dtype
 
         names = tuple(self.dataset_meta["classes"])
         side = len(names) + 1  # the last row and column are for values that are no class
@@ -68,7 +68,7 @@ class DetailedIoUMetric(IoUMetric):
         cells = np.flatnonzero(counts)
         wrong = float(counts.sum() - counts[:: side + 1].sum()) / max(int(counts.sum()), 1)
         step = ceil(max(true.shape) / _KEPT_SIDE)
-        prediction = Segmentation(
+        prediction = dict(
             label_map=predicted[::step, ::step].cpu().numpy().astype(label_dtype(side)),
             class_names=names,
             height=true.shape[0],

@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from ...evaluation.scores import HEADLINES
 from ...openmmlab.findings import Confusion
-from ..scores import HEADLINES
 
 Series = Mapping[str, Sequence[tuple[int, float]]]
 

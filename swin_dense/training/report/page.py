@@ -11,11 +11,11 @@ from typing import Any
 import jinja2
 from mmengine.runner import Runner
 
+from ...evaluation.scores import headline_scores
 from ...openmmlab.findings import Findings, findings_of
 from ...outputs import OwnFiles
 from ..history import read_history
 from ..pictures import EvaluatedImages
-from ..scores import headline_scores
 from .charts import curve_points, history_charts, matrix_of
 from .tables import CLASS_TABLE, IMAGE_TABLE, write_tables
 

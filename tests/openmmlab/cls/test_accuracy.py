@@ -19,4 +19,4 @@ def test_scores_and_findings():
     rows = metric.findings.images
     assert [row.path for row in rows] == ["2.jpg", "3.jpg", "1.jpg", "4.jpg", "0.jpg"]
     assert [row.fault for row in rows[2:4]] == ["twin taken for a (7%)", ""]
-    assert rows[0].prediction.name == "a"
+    assert rows[0].prediction["scores"].argmax() == 0

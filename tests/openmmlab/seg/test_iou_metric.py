@@ -42,7 +42,14 @@ def test_only_the_worst_images_keep_their_predictions():
     evaluate(metric, "ab", [(torch.zeros_like(guess), guess) for guess in guesses])
     rows = metric.findings.images
     assert [wrong[int(row.path)] for row in rows] == sorted(wrong, reverse=True)
-    assert [row.prediction.areas["b"] for row in rows if row.prediction] == [9, 8, 7, 6, 4, 3]
+    assert [row.prediction["label_map"].sum() for row in rows if row.prediction] == [
+        9,
+        8,
+        7,
+        6,
+        4,
+        3,
+    ]
 
 
 def test_predictions_are_still_written_to_output_dir(tmp_path):

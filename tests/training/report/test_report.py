@@ -19,7 +19,7 @@ from swin_dense.openmmlab.cls.accuracy import TopKAccuracy
 from swin_dense.openmmlab.det.coco_metric import FastCocoMetric
 from swin_dense.openmmlab.seg.iou_metric import DetailedIoUMetric
 from swin_dense.outputs import OwnFiles
-from swin_dense.tasks.comparisons import MARKS
+from swin_dense.tasks.detection.openmmlab import MARKS
 from swin_dense.training.pictures import ShowHook
 from swin_dense.training.report import REPORT_FILES, write_report
 

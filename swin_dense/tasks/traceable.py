@@ -44,7 +44,7 @@ class Traceable(nn.Module):
         from mmdet.models import DetDataPreprocessor  # importing the package needs only mmengine
         from mmseg.models import SegDataPreProcessor
 
-        from .cls.classifier import FastImgDataPreprocessor
+        from ..openmmlab.cls.classifier import FastImgDataPreprocessor
 
         super().__init__()
         require("backbone", model.backbone, SwinDense)

@@ -9,9 +9,9 @@ from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..conv import FastConv2d
+from ...openmmlab.conv import FastConv2d
+from ...openmmlab.seg.uper_head import FastUPerHead
 from ..traceable import NoOnnxForm, Traceable, require, require_setting
-from .uper_head import FastUPerHead
 
 
 class TraceableSegmentor(Traceable):

@@ -16,10 +16,10 @@ import shapely
 import yaml
 
 from ..images import rle
+from ..images.outlines import Shape, editable_outline, has_holes, rings_of, single_ring
 from ..outputs import OwnFiles
-from ..results import Detections
-from .json_text import encoded
-from .outlines import Shape, editable_outline, has_holes, rings_of, single_ring
+from ..results import to_json
+from .detection.result import Detections
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class CocoWriter(LabelWriter):
             elif each.outline is not None:
                 polygons = [ring.ravel().tolist() for ring in rings_of(each.outline)]
                 shape = dict(segmentation=polygons, area=each.outline.area)
-            text = encoded(dict(**record, bbox=box, **shape, iscrowd=0, score=each.score))
+            text = to_json(dict(**record, bbox=box, **shape, iscrowd=0, score=each.score))
             self._annotations.write((b",\n" if self.objects else b"\n") + text)
 
     def finish(self) -> None:
@@ -114,7 +114,7 @@ class CocoWriter(LabelWriter):
             images=self._images,
         )
         with self._own.writing(self.files[0]) as partial, partial.open("wb") as file:
-            file.write(encoded(head)[:-1] + b', "annotations": [')
+            file.write(to_json(head)[:-1] + b', "annotations": [')
             with self._annotations:
                 self._annotations.seek(0)
                 shutil.copyfileobj(self._annotations, file)
@@ -177,7 +177,7 @@ class LabelMeWriter(LabelWriter):
             imageHeight=found.height,
             imageWidth=found.width,
         )
-        self._write(str(image.with_suffix(".json")), encoded(content))
+        self._write(str(image.with_suffix(".json")), to_json(content))
 
 
 DATASET_WRITERS = {"coco": CocoWriter, "yolo": YoloWriter, "labelme": LabelMeWriter}

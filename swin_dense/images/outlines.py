@@ -6,7 +6,7 @@ import numpy as np
 import shapely
 from shapely.ops import orient
 
-from ..images import rle
+from . import rle
 
 Shape = Any  # a shapely Polygon or MultiPolygon
 

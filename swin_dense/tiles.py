@@ -1,22 +1,58 @@
-"""The tiles of a training epoch, and the objects in a tile.
+"""Where the tiles of an image lie, which of them an epoch trains on, and the objects in each.
 
-An image is divided into cells that are smaller than a tile. A tile lies anywhere around its cell,
-so an epoch shows every pixel, and the next one cuts the objects elsewhere.
+For training, an image is divided into cells that are smaller than a tile. A tile lies anywhere
+around its cell, so an epoch shows every pixel, and the next one cuts the objects elsewhere.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import pairwise, product
 from math import ceil
 from typing import Any, TypeVar
 
 import numpy as np
 
-from .grid import Tiling, Window
+from .errors import ConfigError
+from .messages import option
 
-Cell = TypeVar("Cell")
-
+MIN_TILE = 32
 EMPTY_PER_FULL = 0.5  # so at most a third of an epoch is empty
 LEAST_SHARE = 0.25  # of an object, for its part in a tile to be a target
+
+Cell = TypeVar("Cell")
+Window = tuple[slice, slice]  # rows and columns
+
+
+@dataclass(frozen=True)
+class Tiling:
+    size: int
+    overlap: int
+
+    @classmethod
+    def of(cls, size: int, overlap: int | None = None) -> "Tiling":
+        if size < MIN_TILE:
+            raise ConfigError(
+                f"{option('tile', size)} is too small: a tile needs at least {MIN_TILE} pixels."
+            )
+        overlap = size // 4 if overlap is None else overlap
+        if not 8 <= overlap <= size // 2:
+            raise ConfigError(
+                f"{option('tile_overlap', overlap)} cannot be used: "
+                f"give from 8 pixels to half the tile ({size // 2})."
+            )
+        return cls(size, overlap)
+
+    def spans(self, length: int) -> list[slice]:
+        """The fewest full tiles that overlap by at least `overlap`, evenly spread."""
+        if length <= self.size:
+            return [slice(0, length)]
+        steps = ceil((length - self.size) / (self.size - self.overlap))
+        starts = ((length - self.size) * step // steps for step in range(steps + 1))
+        return [slice(start, start + self.size) for start in starts]
+
+    def windows(self, size: tuple[int, int]) -> list[Window]:
+        """The tiles of an image of this height and width, row by row."""
+        return list(product(self.spans(size[0]), self.spans(size[1])))
 
 
 def cells_of(size: tuple[int, int], tiling: Tiling) -> list[Window]:
@@ -59,7 +95,7 @@ def part_in_tile(
     A cut object's box fits what is left of its mask. A sliver is neither target nor background:
     it cannot be recognised, and in prediction the next tile shows more of it.
     """
-    from ..images import rle  # on use: `swin_dense.openmmlab` imports this with only mmengine
+    from .images import rle  # on use: `swin_dense.openmmlab` imports this with only mmengine
 
     rows, columns = window
     origin, extent = (columns.start, rows.start), (columns.stop, rows.stop)

@@ -20,8 +20,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import roi_align
 
+from ...openmmlab.det import rcnn_heads as fast
 from ..traceable import Traceable, require, require_setting
-from . import rcnn_heads as fast
 
 _BOX_HEADS = (
     *(mmdet.ConvFCBBoxHead, mmdet.Shared2FCBBoxHead, mmdet.Shared4Conv1FCBBoxHead),

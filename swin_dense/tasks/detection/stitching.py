@@ -10,9 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 import shapely
 
-from ..images.rle import Patch
-from ..results import Detections
-from .grid import Tiling, Window
+from ...images.rle import Patch
+from ...tiles import Tiling, Window
+from .result import Detections
 
 SAME_OBJECT_IOU = 0.4
 OTHER_CLASS_IOU = 0.75  # tiles that disagree on the class must agree closely on the shape

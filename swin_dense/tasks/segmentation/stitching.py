@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from .grid import Tiling, Window
+from ...tiles import Tiling, Window
 
 MAX_FADE = 64
 

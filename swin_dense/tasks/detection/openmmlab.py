@@ -1,0 +1,136 @@
+"""Object detection and instance segmentation, by mmdet's models."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mmengine.config import Config
+from PIL import Image
+
+from ...config.model import predicts_masks
+from ...config.walk import as_list, nodes, type_name
+from ...data import Prepared, PreparedSplit
+from ...images import rle
+from ...images.box_matching import Matches, Objects
+from ...images.drawing import draw_instances
+from ...results import DRAWN_SCORE
+from .. import recipes
+from ..openmmlab import OpenMMLabTask
+from . import DetectionTask
+from .traceable import TraceableDetector
+
+_log = logging.getLogger("swin_dense")
+
+_HEADS = ("roi_head", "rpn_head", "bbox_head", "mask_head", "panoptic_head")
+
+
+# Blue against yellow and red stays distinct for the colour-blind. Errors are also named in words.
+MARKS = {
+    "missed": (255, 208, 0),
+    "false": (255, 48, 48),
+    "found": (0, 144, 255),
+    "crowd": (170, 170, 170),
+}
+_MOST_TAGS = 20  # more would hide what they name
+
+
+def of_detections(
+    found: Any, dataset: Any, index: int, max_side: int, score_thr: float | None = None
+) -> tuple[Image.Image, Image.Image]:
+    """Coloured by outcome: missed objects among the labels, false detections in the prediction."""
+    instances = dataset.get_data_info(index).get("instances", [])
+    objects = Objects.of_rows(
+        [(*each["bbox"], each["bbox_label"], each.get("ignore_flag", 0)) for each in instances]
+    )
+    threshold = DRAWN_SCORE if score_thr is None else score_thr
+    outcome = Matches(objects, found.boxes, found.labels, found.scores).at(threshold)
+
+    classes = found.class_names if len(found.class_names) > 1 else [""]  # shorter tags hide less
+    marks = np.where(objects.crowds, "crowd", "found").astype(object)
+    marks[outcome.missed] = "missed"
+    names = [classes[label] for label in objects.labels]
+    size = found.image.shape[:2]
+    masks = [rle.to_rle(each["mask"], *size) if each.get("mask") else None for each in instances]
+    labelled = _marked(found.image, objects.boxes, names, masks, marks, max_side)
+
+    shown = np.flatnonzero(found.scores >= threshold)
+    marks = np.full(len(found), "crowd", object)
+    marks[outcome.found], marks[outcome.false] = "found", "false"
+    names = [f"{classes[found.labels[i]]} {found.scores[i]:.2f}" for i in shown]
+    masks = [None if found.masks is None else found.masks[i] for i in shown]
+    return labelled, _marked(found.image, found.boxes[shown], names, masks, marks[shown], max_side)
+
+
+def _marked(
+    image: np.ndarray,
+    boxes: np.ndarray,
+    names: Sequence[str],
+    masks: Sequence[Any],
+    marks: np.ndarray,
+    max_side: int,
+) -> Image.Image:
+    wrong = np.isin(marks, ("missed", "false"))
+    order = np.argsort(~wrong, kind="stable")  # errors' tags get the best places, and lie on top
+    tagged = len(order) if len(order) <= _MOST_TAGS else min(wrong.sum(), _MOST_TAGS)
+    tags = [names[i] if marks[i] == "found" else f"{marks[i]} {names[i]}" for i in order[:tagged]]
+    return draw_instances(
+        image,
+        boxes[order],
+        range(len(order)),
+        tags + [""] * (len(order) - tagged),
+        masks=[masks[i] for i in order],
+        colours=[MARKS[marks[i]] for i in order],
+        max_side=max_side,
+    )
+
+
+class OpenMMLabDetection(DetectionTask, OpenMMLabTask):
+    scope = "mmdet"
+    metric, upstream_metric = "FastCocoMetric", "CocoMetric"
+    dump_metric = "FastDumpDetResults"
+    recipe = recipes.FOR_DETECTORS
+    traceable = TraceableDetector
+    counted_size = (1280, 800)
+    draw_comparison = staticmethod(of_detections)
+
+    def recognises(self, model: Mapping[str, Any]) -> bool:
+        if "panoptic_fusion_head" in model:
+            outputs = model.get("test_cfg") or {}
+            return bool(outputs.get("instance_on")) and not outputs.get("panoptic_on", True)
+        preprocessor = type_name(model.get("data_preprocessor") or {})
+        return any(head in model for head in _HEADS) or preprocessor == "DetDataPreprocessor"
+
+    def _result_fields(self, sample: Mapping[str, Any], names: Sequence[str]) -> dict:
+        from ...openmmlab.det.masks import as_rles
+
+        found = sample["pred_instances"]
+        scores = found["scores"].float().cpu().numpy()
+        order = (-scores).argsort(kind="stable")
+        masks = as_rles(found["masks"]) if "masks" in found else None
+        return dict(
+            boxes=found["bboxes"].float().cpu().numpy()[order],
+            scores=scores[order],
+            labels=found["labels"].cpu().numpy()[order],
+            masks=None if masks is None else [masks[i] for i in order],
+        )
+
+    def _main_score_of(self, metric: Mapping[str, Any]) -> str | None:
+        kinds = as_list(metric.get("metric", "bbox"))
+        return next((f"coco/{kind}_mAP" for kind in ("bbox", "segm") if kind in kinds), None)
+
+    def read_labels_as_prepared(self, steps: Sequence[dict]) -> None:
+        for step in steps:
+            if step.get("poly2mask") is False:  # or upstream ignores each instance given as RLE
+                step["poly2mask"] = True
+
+    def evaluator_for(self, cfg: Config, old: Any, data: Prepared, split: PreparedSplit) -> Any:
+        metric = next((m for m in nodes(old) if type_name(m) == self.metric), {})
+        metric = {**metric, "type": self.metric, "ann_file": str(split.file)}
+        with_masks = predicts_masks(cfg) and (data.has_masks or not split.labelled)
+        metric["metric"] = ["bbox", "segm"] if with_masks else ["bbox"]
+        if not split.labelled:
+            metric.update(format_only=True, outfile_prefix=str(Path(cfg.work_dir, split.name)))
+            _log.info(f"No labels to score against: writing {metric['outfile_prefix']}.*.json")
+        return metric

@@ -68,9 +68,18 @@ OVERRIDES = Kind(
 )
 
 
-def setting(kind: Kind, metavar: str, about: str, default: Any = None, bare: Any = None) -> Any:
+def setting(
+    kind: Kind,
+    metavar: str,
+    about: str,
+    default: Any = None,
+    bare: Any = None,
+    *,
+    positional: bool = False,
+) -> Any:
     """`bare` is the value of the flag given alone, and of the keyword given as True."""
-    return field(default=default, metadata=dict(kind=kind, metavar=metavar, help=about, bare=bare))
+    metadata = dict(kind=kind, metavar=metavar, help=about, bare=bare, positional=positional)
+    return field(default=default, metadata=metadata)
 
 
 def switch(about: str) -> Any:
@@ -174,7 +183,9 @@ class RunOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(RunOptions):
-    config: str = setting(SOURCE, "CONFIG", "a config file, or a shipped config's name", MISSING)
+    config: str = setting(
+        SOURCE, "CONFIG", "a config file, or a shipped config's name", MISSING, positional=True
+    )
     iters: int | None = setting(COUNT, "N", "optimizer steps; the schedule fits to them")
     epochs: int | None = setting(COUNT, "N", "the same, in epochs")
     recipe: str | None = setting(
@@ -212,10 +223,17 @@ class TrainOptions(RunOptions):
 @dataclass(frozen=True, kw_only=True)
 class EvaluateOptions(RunOptions):
     config: str | None = setting(
-        SOURCE, "CONFIG", "a config file or a shipped config's name (default: the checkpoint's)"
+        SOURCE,
+        "CONFIG",
+        "a config file or a shipped config's name (default: the checkpoint's)",
+        positional=True,
     )
     checkpoint: str = setting(
-        SOURCE, "CHECKPOINT", "a file, a work folder for its latest, or `published`", MISSING
+        SOURCE,
+        "CHECKPOINT",
+        "a file, a work folder for its latest, or `published`",
+        MISSING,
+        positional=True,
     )
     split: str | None = setting(SOURCE, "NAME", "the split to score (default: val)")
     tta: bool = switch("merge predictions over several scales and flips")

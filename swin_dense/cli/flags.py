@@ -9,8 +9,6 @@ from typing import Any
 
 from ..options import COUNT, OVERRIDES, SWITCH, Kind, Options, RunOptions
 
-_POSITIONAL = ("config", "checkpoint")
-
 
 def _parsed(kind: Kind, text: str) -> Any:
     with contextlib.suppress(ValueError):
@@ -26,6 +24,7 @@ def add_flags(parser: argparse.ArgumentParser, options: type[Options]) -> None:
     shared = len(fields(RunOptions)) if issubclass(options, RunOptions) else 0
     for field in (*fields(options)[shared:], *fields(options)[:shared]):
         kind, bare = field.metadata["kind"], field.metadata["bare"]
+        positional = field.metadata.get("positional")
         how: dict[str, Any] = dict(type=partial(_parsed, kind), choices=kind.choices)
         how["metavar"] = field.metadata["metavar"] or None
         if kind is SWITCH:
@@ -34,9 +33,9 @@ def add_flags(parser: argparse.ArgumentParser, options: type[Options]) -> None:
             how.update(type=_key_and_value, nargs="+", action="extend", default=[])
         elif kind.many:
             how.update(action="extend")
-        elif bare or (field.name in _POSITIONAL and field.default is not MISSING):
+        elif bare or (positional and field.default is not MISSING):
             how.update(nargs="?", const=bare)
-        name = field.name if field.name in _POSITIONAL else f"--{field.name.replace('_', '-')}"
+        name = field.name if positional else f"--{field.name.replace('_', '-')}"
         parser.add_argument(name, help=field.metadata["help"], **how)
     if shared:  # torch.distributed.launch passes it, beside the variable that we read
         parser.add_argument("--local-rank", type=int, metavar="N", help="set by the launcher")

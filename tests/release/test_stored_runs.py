@@ -1,6 +1,6 @@
 """Work folders that a release wrote must test, predict, export and resume for ever.
 
-`record.py` made the archives. Never make them again: add a folder for each new format.
+`record.py` made the archives. Never make them again: add a folder for each release.
 """
 
 import json
@@ -11,6 +11,7 @@ import numpy as np
 import onnxruntime
 import pytest
 from PIL import Image
+from pycocotools import mask as coco_mask
 
 ARCHIVES = sorted(Path(__file__).parent.glob("format_*/*.tar.xz"))
 
@@ -29,8 +30,10 @@ def read(path):
 
 def assert_holds(found, wanted, where=""):
     """`found` may have gained keys. Numbers differ by rounding from one processor to another."""
-    if isinstance(wanted, dict):
-        for key in wanted.keys() - {"swin_dense", "counts"}:
+    if where.endswith(".mask"):
+        assert coco_mask.iou([found], [wanted], [False]).item() > 0.95 or found == wanted, where
+    elif isinstance(wanted, dict):
+        for key in wanted.keys() - {"swin_dense"}:
             assert_holds(found[key], wanted[key], f"{where}.{key}")
     elif isinstance(wanted, list):
         assert len(found) == len(wanted), where
@@ -53,8 +56,13 @@ def test_it_scores_the_same(cli, expected, tmp_path):
 
 
 def test_it_predicts_the_same(cli, expected, tmp_path):
-    cli("predict", "run", expected["image"], "--out", "predicted", cwd=tmp_path)
-    assert_holds(read(tmp_path / "predicted/predictions.json"), expected["predicted"])
+    for model in ("run", "model.onnx"):
+        out = tmp_path / f"from {model}"
+        cli("predict", model, expected["image"], "--out", out, "--score-thr", 0.05, cwd=tmp_path)
+        assert_holds(read(out / "predictions.json"), expected["predicted"])
+        for recorded in tmp_path.glob("predicted/labels/*.png"):
+            maps = [np.asarray(Image.open(f)) for f in (recorded, out / "labels" / recorded.name)]
+            assert np.mean(maps[0] == maps[1]) > 0.995
 
 
 def test_it_exports_the_same_function(cli, expected, tmp_path):

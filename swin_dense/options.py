@@ -25,6 +25,7 @@ class Kind:
     convert: Callable[[Any], Any] = lambda value: value  # from a flag's text too
     choices: tuple[str, ...] | None = None
     many: bool = False  # a list of them
+    one_per_flag: bool = False  # the list is given by repeating the flag
 
 
 def _is_number(value: Any, kind: type = numbers.Real) -> bool:

@@ -55,6 +55,23 @@ def claim_output(directory: Path) -> None:
         (directory / OUTPUT_MARKER).touch()
 
 
+@contextmanager
+def lock_folder(lock_file: Path, remedy: str) -> Iterator[None]:
+    """Keep other commands out of the folder that holds `lock_file`, or refuse if one is there."""
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(lock_file, timeout=3)
+    try:
+        with suppress(NotImplementedError):  # a file system without locks
+            lock.acquire()
+    except Timeout:
+        raise OutputError(f"Another run is writing to {lock_file.parent}. {remedy}") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 class OwnFiles:
     """What one kind of command has written to a folder, kept as checksums in a hidden file there.
 

@@ -23,7 +23,6 @@ from .sources import find_checkpoint
 
 FORMAT_VERSION = 1
 
-_TASKS = ("detection", "segmentation", "classification")
 _OWN_KEYS = ("state_dict", "meta", "swin_dense")
 
 
@@ -140,7 +139,7 @@ def _check_record(record: Any, path: Path) -> None:
     classes = record.get("classes")
     valid = {
         "format_version": isinstance(version, int) and version == FORMAT_VERSION,
-        "task": record.get("task") in _TASKS,
+        "task": isinstance(record.get("task"), str),
         "classes": isinstance(classes, (list, tuple)) and all(isinstance(c, str) for c in classes),
         "config": isinstance(record.get("config"), dict),
         "validation": _has_sound_thresholds(record.get("validation", {})),

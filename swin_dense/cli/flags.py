@@ -5,6 +5,7 @@ import ast
 import contextlib
 from dataclasses import MISSING, fields
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from ..options import COUNT, OVERRIDES, SWITCH, Kind, Options, RunOptions
@@ -20,6 +21,14 @@ def _parsed(kind: Kind, text: str) -> Any:
 positive_int = partial(_parsed, COUNT)
 
 
+class _Extend(argparse.Action):
+    """Joins the lists that a flag's words were converted to."""
+
+    def __call__(self, parser: Any, namespace: Any, lists: Any, flag: Any = None) -> None:
+        earlier = getattr(namespace, self.dest) or []
+        setattr(namespace, self.dest, [*earlier, *chain.from_iterable(lists)])
+
+
 def add_flags(parser: argparse.ArgumentParser, options: type[Options]) -> None:
     shared = len(fields(RunOptions)) if issubclass(options, RunOptions) else 0
     for field in (*fields(options)[shared:], *fields(options)[:shared]):
@@ -32,9 +41,11 @@ def add_flags(parser: argparse.ArgumentParser, options: type[Options]) -> None:
         elif kind is OVERRIDES:
             how.update(type=_key_and_value, nargs="+", action="extend", default=[])
         elif kind.many:
-            how.update(action="extend")
+            how.update(action=_Extend, nargs=1 if kind.one_per_flag else "+")
         elif bare or (positional and field.default is not MISSING):
             how.update(nargs="?", const=bare)
+        if not positional and field.default is field.default_factory is MISSING:
+            how.update(required=True)
         name = field.name if positional else f"--{field.name.replace('_', '-')}"
         parser.add_argument(name, help=field.metadata["help"], **how)
     if shared:  # torch.distributed.launch passes it, beside the variable that we read

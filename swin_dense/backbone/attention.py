@@ -5,8 +5,7 @@ from torch import Tensor, nn
 
 from ..errors import ConfigError
 from ..ops.modes import is_exporting, is_recording, matmul_dtype, on_accelerator
-from . import kernels, record, reference
-from .indices import shrunk
+from . import indices, kernels, record, reference
 from .options import BlockOptions
 
 
@@ -67,7 +66,7 @@ class WindowAttention(nn.Module):
         """The window and the shift on a map of this size."""
         if self.shift_small_maps:
             return self.window_size, self.shift_size
-        return shrunk(self.window_size, self.shift_size, height, width)
+        return reference.fit_window(self.window_size, self.shift_size, height, width)
 
     def table_for(self, window: int) -> Tensor:
         """The rows of `position_table` that a window of this size has."""
@@ -80,7 +79,7 @@ class WindowAttention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         _, height, width, channels = x.shape
         window, shift = self.geometry(height, width)
-        per_head = self.logit_scale_per_head()
+        grid, per_head = (height, width, window, shift), self.logit_scale_per_head()
         if self.backend_for(x) == "triton":
             padding = self._qkv(x.new_zeros(1, channels))[0]  # the bias, whatever wraps the layer
             table, geometry = self.table_for(window), (self.num_heads, window, shift, self.scale)
@@ -89,15 +88,15 @@ class WindowAttention(nn.Module):
 
         index = reference.relative_index(window, x.device, self.window_size)
         bias = reference.position_bias(self.position_table(), index)
-        mask = (
-            reference.shift_mask(height, width, window, shift, x.device)
-            if self.shift_size
-            else None
-        )
-        qkv = self._qkv(reference.to_windows(x, window, shift))
+        mask = reference.shift_mask(*grid, x.device) if self.shift_size else None
         scale = self.scale if per_head is None else per_head
+        if is_exporting():
+            qkv = self._qkv(indices.with_padding_token(x))
+            x = indices.attend_by_gathers(qkv, grid, bias, mask, scale, self.attn_drop)
+            return self.proj_drop(self.proj(x))
+        qkv = self._qkv(reference.to_windows(x, window, shift))
         windows = self.proj(reference.attend(qkv, bias, mask, scale, self.attn_drop))
-        return self.proj_drop(reference.from_windows(windows, height, width, window, shift))
+        return self.proj_drop(reference.from_windows(windows, *grid))
 
     def _qkv(self, x: Tensor) -> Tensor:
         qkv, bias = self.qkv(x), self.added_qkv_bias()

@@ -13,15 +13,13 @@ from ..ops.modes import any_size
 from . import options as check
 from .attention import WindowAttention
 from .block import Block
-from .fast.strips import in_strips
 from .feature_info import FeatureInfo
 from .options import BACKENDS, BlockOptions, refuse
-from .patches import PatchEmbed, PatchMerging
+from .patches import PatchEmbed, PatchMerging, output_map
 from .record import Workload
 from .variants import VARIANTS
-from .weights.architecture import Size, size_name
-from .weights.imagenet import imagenet_source
-from .weights.loading import load_weights, remap_in_place
+from .weights.architecture import Size, imagenet_source, size_name
+from .weights.loading import Loadable, load_weights, remap_in_place
 from .weights.pretrained_windows import windows_in
 
 
@@ -40,7 +38,7 @@ class Stage(nn.Module):
         return x
 
 
-class SwinDense(nn.Module):
+class SwinDense(Loadable):
     """The Swin Transformer as a feature pyramid, for images of any height and width.
 
     Args:
@@ -174,14 +172,17 @@ class SwinDense(nn.Module):
         if pretrained not in (None, False):
             self.load_pretrained(pretrained)
 
-    def forward(self, images: Tensor) -> list[Tensor]:
-        """(B, in_channels, H, W) -> one contiguous (B, C, h, w) map for each of `out_indices`."""
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        """(B, in_channels, H, W) -> one (B, C, h, w) map for each of `out_indices`.
+
+        The maps are contiguous on the CPU, and channels-last on an accelerator.
+        """
         if not torch.jit.is_tracing():
             self._check_input(images)
         with any_size():
             return self._pyramid(images)
 
-    def _pyramid(self, images: Tensor) -> list[Tensor]:
+    def _pyramid(self, images: Tensor) -> tuple[Tensor, ...]:
         x = self.patch_embed(images)
         if self.absolute_pos_embed is not None:
             positions = F.interpolate(self.absolute_pos_embed, x.shape[1:3], mode="bicubic")
@@ -192,12 +193,11 @@ class SwinDense(nn.Module):
         for i, stage in enumerate(self.stages):
             x = stage(x)
             if i in self.out_indices:
-                norm = getattr(self, f"norm{i}")
-                pyramid.append(in_strips(norm, x, [norm], channels_first=True))
+                pyramid.append(output_map(getattr(self, f"norm{i}"), x))
             if i == self.out_indices[-1]:
                 break
             x = stage.downsample(x)
-        return pyramid
+        return tuple(pyramid)
 
     def init_weights(self) -> None:
         """Loads the weights that `init_cfg` names, unless others have been loaded already.

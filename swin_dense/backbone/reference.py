@@ -1,17 +1,14 @@
 """Shifted-window attention as the paper has it: pad, roll, partition, mask.
 
-This is the oracle for every faster form. No branch depends on the size of the map, so an export
-of it holds for all sizes. There, one gather replaces the copies that pad, roll and partition.
+This is the oracle against which every other form is tested.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-
-from ..ops.modes import is_exporting
-from .indices import slots_of_tokens, tokens_of_slots, windows_along
 
 MASKED = -100.0  # not -inf: the released weights were trained with this
 COSINE_EPS = 1e-12
@@ -22,22 +19,13 @@ def to_windows(x: Tensor, window: int, shift: int) -> Tensor:
 
     Padding is not masked later: real tokens attend to it, and its key and value are the qkv bias.
     """
-    batch, height, width, channels = x.shape
-    if is_exporting():
-        tokens = torch.cat([x.flatten(1, 2), x.new_zeros(batch, 1, channels)], 1)
-        slots = tokens.index_select(1, tokens_of_slots(height, width, window, shift, x.device))
-        count = windows_along(height, window) * windows_along(width, window)
-        return slots.reshape(batch, count, window * window, channels)
+    _, height, width, _ = x.shape
     x = F.pad(x, (0, 0, 0, round_up(width, window) - width, 0, round_up(height, window) - height))
     return partition(x.roll((-shift, -shift), (1, 2)) if shift else x, window)
 
 
 def from_windows(windows: Tensor, height: int, width: int, window: int, shift: int) -> Tensor:
     """Undoes `to_windows`."""
-    if is_exporting():
-        slots = slots_of_tokens(height, width, window, shift, windows.device)
-        tokens = windows.flatten(1, 2).index_select(1, slots)
-        return tokens.reshape(windows.shape[0], height, width, windows.shape[3])
     x = unpartition(windows, window, round_up(height, window), round_up(width, window))
     return (x.roll((shift, shift), (1, 2)) if shift else x)[:, :height, :width]
 
@@ -49,14 +37,21 @@ def attend(
     scale: float | Tensor,
     dropout: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    """(B, windows, tokens, 3C) -> (B, windows, tokens, C)
-
-    A number as `scale` multiplies the product of query and key; a (heads,) tensor, their cosine.
-    """
+    """(B, windows, tokens, 3C) -> (B, windows, tokens, C)"""
     batch, windows, tokens, channels = qkv.shape
     heads = bias.shape[0]
     qkv = qkv.reshape(batch, windows, tokens, 3, heads, channels // (3 * heads))
-    q, k, v = qkv.permute(3, 0, 1, 4, 2, 5).unbind(0)  # (B, windows, heads, tokens, C / heads)
+    q, k, v = qkv.permute(3, 0, 1, 4, 2, 5).unbind(0)
+    return (dropout(attention_weights(q, k, bias, mask, scale)) @ v).transpose(2, 3).flatten(3)
+
+
+def attention_weights(
+    q: Tensor, k: Tensor, bias: Tensor, mask: Tensor | None, scale: float | Tensor
+) -> Tensor:
+    """(B, windows, heads, tokens, C / heads) twice -> (B, windows, heads, tokens, tokens)
+
+    A number as `scale` multiplies the product of query and key; a (heads,) tensor, their cosine.
+    """
     if isinstance(scale, Tensor):
         q, k = cosine_pair(q, k, scale)
     else:
@@ -64,23 +59,40 @@ def attend(
     scores = q @ k.transpose(-2, -1) + bias
     if mask is not None:
         scores = scores + mask[:, None].to(scores.dtype)
-    return (dropout(scores.softmax(-1)) @ v).transpose(2, 3).flatten(3)
+    return scores.softmax(-1)
 
 
 def cosine_pair(q: Tensor, k: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
-    """(..., heads, tokens, C / heads) twice, whose product is the cosine times `scales`."""
+    """Rescales q and k, (..., heads, tokens, C / heads), so that q @ k.T is scales * cosine."""
     factors = inverse_length(q) * scales[:, None, None], inverse_length(k)
     return (q * factors[0]).to(q.dtype), (k * factors[1]).to(k.dtype)
 
 
 def inverse_length(x: Tensor) -> Tensor:
-    """Of each row, in float32 at least, and 0 for a row of zeros such as a padded key.
+    """1 / each row's length, in float32 at least. It is 0 for a row of zeros, as a padded key is.
 
     `F.normalize` would multiply that row's gradient by 1 / eps, which is infinite in float16.
     """
     x = x if x.dtype == torch.float64 else x.float()
     length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
     return (length > 0).to(x.dtype) / length.clamp(min=COSINE_EPS)
+
+
+def windows_along(size: int, window: int) -> int:
+    return (size + window - 1) // window
+
+
+def fit_window(window: int, shift: int, height: int, width: int) -> tuple[int, int]:
+    """The classifier's rule: a window that covers the map shrinks to fit, and is not shifted.
+
+    It has no branch, so that it also holds for an exporter's symbolic sizes.
+    """
+    side = _smaller(_smaller(height, width), window + 1)
+    return _smaller(side, window), side // (window + 1) * shift
+
+
+def _smaller(a: Any, b: Any) -> Any:
+    return a.clamp(max=b) if isinstance(a, Tensor) else torch.sym_min(a, b)
 
 
 def round_up(size: int, multiple: int) -> int:

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
-from swin_dense.backbone.fast import strips
+from swin_dense.backbone import patches
 from tests.backbone.nets import assert_same, images, slim
 
 
 @pytest.fixture(params=[1, 3000], autouse=True)
 def small_strips(request, monkeypatch):
-    monkeypatch.setattr(strips, "STRIP_NUMBERS", request.param)
+    monkeypatch.setattr(patches, "STRIP_NUMBERS", request.param)
 
 
 @pytest.mark.parametrize("size", [(1, 1, 90), (1, 61, 75), (3, 98, 33)], ids=str)

@@ -8,8 +8,7 @@ import torch
 from huggingface_hub.utils import EntryNotFoundError
 
 from swin_dense import load_weights
-from swin_dense.backbone.weights.architecture import sizes_of
-from swin_dense.backbone.weights.imagenet import imagenet_source
+from swin_dense.backbone.weights.architecture import imagenet_source, sizes_of
 from swin_dense.checkpoints import find_checkpoint
 from swin_dense.errors import WeightsError
 from tests.backbone.nets import randomise

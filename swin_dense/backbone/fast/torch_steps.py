@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .. import reference
-from ..indices import windows_along
+from ..reference import windows_along
 from .accelerator import JoinGradients, Norm
 from .settings import Settings, Weights
 

@@ -11,7 +11,7 @@ import torch
 import triton
 from torch import Tensor
 
-from ..indices import windows_along
+from ..reference import windows_along
 from .backward import backward_kernel
 from .forward import forward_kernel
 

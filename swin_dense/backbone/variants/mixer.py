@@ -5,9 +5,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..block import Block
-from ..indices import shrunk
+from ..indices import slots_of_tokens, tokens_of_slots, with_padding_token
 from ..options import BlockOptions, refuse
-from ..reference import from_windows, to_windows
+from ..reference import fit_window
 
 
 class SpatialMlp(nn.Module):
@@ -30,13 +30,15 @@ class SpatialMlp(nn.Module):
         self.bias = nn.Parameter(torch.zeros(num_heads * tokens))
 
     def forward(self, x: Tensor) -> Tensor:
-        _, height, width, channels = x.shape
+        batch, height, width, channels = x.shape
         window, heads, tokens = self.window_size, self.num_heads, self.window_size**2
         shift = self.shift_size
         if not self.shift_small_maps:  # the weights fix the window, so a small map is padded to it
-            _, shift = shrunk(window, shift, height, width)
+            _, shift = fit_window(window, shift, height, width)
         margin = (window - shift) % window  # the grid moves by padding, not by rolling
-        windows = to_windows(F.pad(x, (0, 0, margin, 0, margin, 0)), window, 0)
+        grid = height + margin, width + margin, window, 0, x.device
+        x = with_padding_token(F.pad(x, (0, 0, margin, 0, margin, 0)))
+        windows = x.index_select(1, tokens_of_slots(*grid).flatten())
 
         by_head = windows.reshape(-1, tokens, heads, channels // heads).permute(2, 1, 0, 3)
         mixed = torch.baddbmm(  # (heads, tokens, windows * C / heads)
@@ -45,8 +47,8 @@ class SpatialMlp(nn.Module):
             by_head.flatten(2),
         )
         mixed = mixed.reshape(heads, tokens, -1, channels // heads).permute(2, 1, 0, 3)
-        x = from_windows(mixed.reshape(windows.shape), height + margin, width + margin, window, 0)
-        return x[:, margin:, margin:]
+        x = mixed.reshape(windows.shape).index_select(1, slots_of_tokens(*grid))
+        return x.reshape(batch, height + margin, width + margin, channels)[:, margin:, margin:]
 
     def extra_repr(self) -> str:
         return f"heads={self.num_heads}, window={self.window_size}, shift={self.shift_size}"

@@ -35,6 +35,17 @@ _SWITCHES = {
 }
 
 
+class Loadable(nn.Module):
+    """The base class of `SwinDense`: what loading needs to know of the backbone."""
+
+    variant: str
+    depths: tuple[int, ...]
+    window_size: int
+    given_pretrained_windows: tuple[int, ...]  # V2's, for each stage; 0 leaves it to the weights
+    feeds_classifier: bool  # if so, a classifier's last norm becomes the last output norm
+    absolute_pos_embed: nn.Parameter | None
+
+
 @dataclass(frozen=True)
 class Fit:
     tensors: StateDict  # in the model's shapes
@@ -50,7 +61,7 @@ def load_weights(net: nn.Module, source: str | os.PathLike[str] | Mapping[str, A
     embedding and the stem are adapted to `net`. Weights that do not fit raise `WeightsError` and
     leave `net` as it was.
     """
-    if not is_swin_dense(net):
+    if not isinstance(net, Loadable):
         raise WeightsError(
             f"load_weights takes a SwinDense, not a {type(net).__name__}. "
             "For a detector or a wrapped model, pass the backbone inside it."
@@ -91,7 +102,7 @@ def load_weights(net: nn.Module, source: str | os.PathLike[str] | Mapping[str, A
     return report
 
 
-def remap_in_place(state_dict: MutableMapping[str, Any], prefix: str, net: Any) -> None:
+def remap_in_place(state_dict: MutableMapping[str, Any], prefix: str, net: Loadable) -> None:
     """Give the keys under `prefix` our names and order, for `_load_from_state_dict`.
 
     Nothing is resized, and what has no place in the backbone `net` stays, so that torch reports
@@ -166,10 +177,10 @@ def arguments_for(parsed: ParsedWeights) -> dict[str, Any]:
 
 
 def is_swin_dense(net: object) -> bool:
-    return isinstance(net, nn.Module) and "feeds_classifier" in vars(net)  # not a wrapper of one
+    return isinstance(net, Loadable)
 
 
-def fit_backbone(parsed: ParsedWeights, net: Any, name: str) -> Fit:
+def fit_backbone(parsed: ParsedWeights, net: Loadable, name: str) -> Fit:
     """Only output norms and the position embedding may be absent; any other misfit is an error.
 
     A classifier's last norm goes into a `net` that feeds one. The dense recipes leave it out.
@@ -243,7 +254,7 @@ def check_values(tensors: Mapping[str, Tensor], name: str) -> None:
             )
 
 
-def _coordinates_for(net: Any, parsed: ParsedWeights, name: str) -> StateDict:
+def _coordinates_for(net: Loadable, parsed: ParsedWeights, name: str) -> StateDict:
     """V2's tables for `net`'s window, scaled by the windows of the weights' pretraining."""
     given = net.given_pretrained_windows
     if not parsed.windows and not all(given):
@@ -265,7 +276,7 @@ def _coordinates_for(net: Any, parsed: ParsedWeights, name: str) -> StateDict:
     }
 
 
-def _check_variant(parsed: ParsedWeights, net: Any, name: str) -> None:
+def _check_variant(parsed: ParsedWeights, net: Loadable, name: str) -> None:
     if parsed.variant != net.variant:
         raise WeightsError(
             f"{name} holds {_VARIANT_NAMES[parsed.variant]} weights, and the model is "

@@ -24,7 +24,6 @@ from ..inference.onnx_files import PRODUCER
 from ..messages import option
 from ..tasks import TASKS
 from ..tasks.traceable import NoOnnxForm, Traceable, TraceableBackbone
-from .attention import gathering_attention
 
 _log = logging.getLogger("swin_dense")
 
@@ -115,7 +114,7 @@ def _exported(net: Traceable) -> bytes:
     choice: dict[str, Any] = {}
     if "dynamo" in inspect.signature(torch.onnx.export).parameters:
         choice["dynamo"] = False
-    with warnings.catch_warnings(record=True) as frozen, torch.no_grad(), gathering_attention(net):
+    with warnings.catch_warnings(record=True) as frozen, torch.no_grad():
         warnings.simplefilter("ignore")
         # A tensor or size that reaches Python stays in the graph as the example's...
         warnings.filterwarnings("always", "Converting a tensor|Using len|Iterating over a tensor")

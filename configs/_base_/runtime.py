@@ -5,7 +5,7 @@ default_hooks = dict(
     timer=dict(type="IterTimerHook"),
     logger=dict(type="LoggerHook", interval=50),
     param_scheduler=dict(type="ParamSchedulerHook"),
-    checkpoint=dict(type="CheckpointHook", max_keep_ckpts=3, save_best="auto"),
+    checkpoint=dict(type="CheckpointHook", max_keep_ckpts=1, save_best="auto"),
     sampler_seed=dict(type="DistSamplerSeedHook"),
 )
 env_cfg = dict(

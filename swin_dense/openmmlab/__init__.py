@@ -4,7 +4,6 @@ It needs only mmengine. It also repairs what released OpenMMLab breaks on today'
 `compat`), and registers our other components for whichever of mmdet and mmseg is installed.
 """
 
-from importlib import import_module
 from importlib.util import find_spec
 
 from mmengine.registry import MODELS
@@ -20,6 +19,3 @@ for _package, _needs in dict(cls="mmcv", det="mmdet", seg="mmseg").items():
         compat.import_modules_of(f"{__name__}.{_package}")
 
 from . import datasets, layer_rates, loading, tiled_dataset  # noqa: E402, F401  (registered on import)
-
-# The one import against the order of packages: stored configs name hooks that the engine registers.
-import_module("swin_dense.training.engine.val_loss")

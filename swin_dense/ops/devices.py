@@ -1,15 +1,19 @@
 """The device, the precision and the number of loader workers that every command uses."""
 
+import logging
 import os
 import shutil
-import warnings
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ..errors import ConfigError
 from ..messages import option
+
+_log = logging.getLogger("swin_dense")
 
 HALF_DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _MAX_WORKERS = 8  # each holds two batches in shared memory
@@ -24,7 +28,7 @@ def choose_device(asked: str | torch.device | None = None) -> torch.device:
     if asked is None:
         problem = cuda_problem()
         if problem:
-            warnings.warn(f"Running on the CPU, because {problem}", stacklevel=2)
+            _log.warning(f"Running on the CPU, because {problem}")
         usable = torch.cuda.is_available() and not problem
         return _own_gpu() if usable else torch.device("cpu")
 
@@ -133,6 +137,25 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager:
     if precision == "fp32":
         return nullcontext()
     return torch.autocast(device.type, HALF_DTYPES[precision])
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Within it, fp32 on CUDA keeps all of its 23 bits.
+
+    torch lets cuDNN round a convolution's inputs to 10 bits, and NVIDIA's containers allow the same
+    in matrix products. The switches are process-wide.
+    """
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    switches: list[tuple[Any, str, Any]] = [(each, "allow_tf32", False) for each in (cudnn, matmul)]
+    if hasattr(matmul, "fp32_precision"):  # torch 2.9. Once this is set, `allow_tf32` raises
+        switches = [(each, "fp32_precision", "ieee") for each in (cudnn.conv, matmul)]
+    with ExitStack() as stack:
+        for owner, name, exact in switches:
+            if (before := getattr(owner, name)) in (True, "tf32"):
+                stack.callback(setattr, owner, name, before)
+                setattr(owner, name, exact)
+        yield
 
 
 def describe_device(device: torch.device) -> str:

@@ -1,10 +1,12 @@
 """What torch is doing with a model just now, and which form of a layer suits its device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 _is_compiling = getattr(torch.compiler, "is_compiling", None) or torch._utils.is_compiling  # < 2.3
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # 2.7
@@ -102,3 +104,25 @@ def matmul_dtype(weight: Tensor) -> torch.dtype:
     # Autocast itself answers; the functions that report its state have changed between releases.
     empty = weight.new_empty(0, 0)
     return (empty @ empty).dtype
+
+
+class PrivateGenerator(TorchFunctionMode):
+    """Within it, layers that this thread builds draw their weights from a generator of their own.
+
+    `torch.random.fork_rng` would rewind the draws that other threads have made meanwhile.
+    """
+
+    _DRAWS = (Tensor.uniform_, Tensor.normal_, torch.rand, torch.randn, torch.randperm)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._generator = torch.Generator()
+
+    def __torch_function__(
+        self, function: Callable, types: Any, args: Any = (), kwargs: dict | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        draws = "generator" in kwargs or function in self._DRAWS  # `nn.init` passes the keyword
+        if draws and kwargs.get("generator") is None:
+            kwargs = {**kwargs, "generator": self._generator}
+        return function(*args, **kwargs)

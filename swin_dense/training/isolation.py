@@ -7,7 +7,6 @@ import random
 import signal
 import sys
 import threading
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -15,11 +14,11 @@ import cv2
 import numpy as np
 import torch
 from mmengine.logging import MMLogger
-from mmengine.utils import ManagerMixin
 
+from ..openmmlab.compat.threads import own_singletons
 from .engine.signals import handling
 
-_one_at_a_time = threading.RLock()  # runs share the random generators and mmengine's singletons
+_one_at_a_time = threading.RLock()  # runs seed the process's random generators
 
 
 @contextmanager
@@ -52,7 +51,9 @@ def isolated() -> Iterator[None]:
         gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
         stack.enter_context(torch.random.fork_rng(range(gpus)))
 
-        stack.enter_context(_own_singletons())
+        # mmengine finds them by name, and would hand this run an earlier run's visualizer.
+        stack.enter_context(own_singletons())
+        stack.callback(_close_log_files)
         yield
 
 
@@ -67,23 +68,7 @@ def _set_determinism(mode: int) -> None:
         torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
 
 
-@contextmanager
-def _own_singletons() -> Iterator[None]:
-    """They are found by name: the config's and the second's, or just "visualizer"."""
-    before = {kind: kind._instance_dict for kind in _subclasses(ManagerMixin)}
-    for kind in before:
-        kind._instance_dict = OrderedDict()
-    try:
-        yield
-    finally:
-        for logger in MMLogger._instance_dict.values():
-            for handler in logger.handlers:
-                handler.close()
-        for kind in _subclasses(ManagerMixin):  # with those that the run has imported
-            kind._instance_dict = before.get(kind, OrderedDict())
-
-
-def _subclasses(kind: type[ManagerMixin]) -> Iterator[type[ManagerMixin]]:
-    for subclass in kind.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)
+def _close_log_files() -> None:
+    for logger in MMLogger._instance_dict.values():
+        for handler in logger.handlers:
+            handler.close()

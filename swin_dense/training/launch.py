@@ -1,7 +1,7 @@
 """`nproc`: one call, made in several processes on this machine, which end together.
 
-torchrun's agent cannot do this. It must own the main thread and its signals, and when one rank
-fails it takes the survivors, which it kills after 30 seconds, for the cause.
+torchrun's agent cannot do this. It must own the main thread and its signals. And when one rank
+fails, it kills the others after 30 seconds and reports their deaths as the cause.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..errors import ConfigError, Stopped, TrainingError, UserError
+from ..errors import Stopped, TrainingError, UserError
 from ..messages import on_command_line, option, options_as_flags
 from ..outputs import atomic_file
 from .engine.signals import StopRequest, end_with_parent
@@ -80,11 +80,6 @@ def call_in_processes(nproc: int, function: Callable[..., Result], *args: Any) -
 def _environment(nproc: int) -> dict[str, str]:
     import torch
 
-    gpus = torch.cuda.device_count()
-    if 0 < gpus < nproc:
-        raise ConfigError(
-            f"{option('nproc', nproc)} needs a GPU for each process, and there are {gpus}."
-        )
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address, port = probe.getsockname()
@@ -111,7 +106,7 @@ def _wait(workers: list[_Worker], stop: StopRequest) -> None:
 
 
 def _raise_first_failure(workers: list[_Worker], stop_signal: int) -> None:
-    """A rank that died unheard comes first: the others only report that they have lost it."""
+    """A rank that died without a report is the cause. The others only report losing it."""
     dead = next(filter(_Worker.died, workers), None)
     reports = [pickle.loads(w.file("failed").read_bytes()) for w in workers if w.failed()]
     if reports and not dead:

@@ -15,6 +15,7 @@ from torch import distributed
 
 from ..errors import ConfigError, UserError
 from ..messages import option
+from ..ops.devices import choose_device, cuda_problem
 from .engine.signals import end_with_parent, handling
 
 Result = TypeVar("Result")
@@ -30,8 +31,8 @@ _TIMEOUT = timedelta(hours=1)  # the others wait while rank 0 checks the data or
 
 
 @contextlib.contextmanager
-def joined(launcher: str) -> Iterator[None]:
-    """NCCL between GPUs, gloo between CPUs.
+def join_process_group(launcher: str, device: str | None = None) -> Iterator[None]:
+    """Connect the job's processes: over NCCL between GPUs, and over gloo between CPUs.
 
     The group lasts until the process ends: a second one would read the first's addresses from
     torchrun's store.
@@ -39,24 +40,44 @@ def joined(launcher: str) -> Iterator[None]:
     if launcher == "none":
         yield
         return
-    _export_place(launcher)
-    if torch.cuda.is_available():
-        # Slurm may show each task only its own GPU.
-        device = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
-        os.environ["LOCAL_RANK"] = str(device)
-        torch.cuda.set_device(device)
+    _export_rank_variables(launcher)
+    own = _device_of_rank(device)
+    if own.type == "cuda":
+        os.environ["LOCAL_RANK"] = str(own.index)  # mmengine gives this to DDP as the device
+        torch.cuda.set_device(own)
     if not distributed.is_initialized():
         if "TORCHELASTIC_RUN_ID" in os.environ:
             end_with_parent()
-        backend = "nccl" if torch.cuda.is_available() else "gloo"
+        backend = "nccl" if own.type == "cuda" else "gloo"
         distributed.init_process_group(backend, timeout=_TIMEOUT)
-    atexit.unregister(_leave)  # after a failure, it would wait for the other ranks
+    atexit.unregister(_leave_process_group)  # after a failure, it would wait for the other ranks
     yield
     distributed.barrier()  # rank 0 may still be writing the report
-    atexit.register(_leave)
+    atexit.register(_leave_process_group)
 
 
-def _leave() -> None:
+joined = join_process_group
+
+
+def _device_of_rank(asked: str | None) -> torch.device:
+    if asked is None:  # as `choose_device` does, whose warning the run gives later
+        asked = "cuda" if torch.cuda.is_available() and not cuda_problem() else "cpu"
+    if int(os.environ["WORLD_SIZE"]) > 1 and asked not in ("cpu", "cuda"):
+        raise ConfigError(
+            f"{option('device', asked)} cannot be shared by several processes. Give cuda or cpu, "
+            "and choose the GPUs with CUDA_VISIBLE_DEVICES."
+        )
+    device = choose_device(asked)
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if device.type == "cuda" and ranks > (gpus := torch.cuda.device_count()):
+        raise ConfigError(
+            f"{ranks} processes need a GPU each, and this machine has {gpus}. "
+            f"Lower {option('nproc')}, or torchrun's --nproc-per-node."
+        )
+    return device
+
+
+def _leave_process_group() -> None:
     if distributed.is_initialized():
         distributed.destroy_process_group()
 
@@ -79,7 +100,7 @@ def on_rank_zero(work: Callable[[], Result]) -> Result:
     return result
 
 
-def _export_place(launcher: str) -> None:
+def _export_rank_variables(launcher: str) -> None:
     if missing := [name for name in _VARIABLES[launcher] if name not in os.environ]:
         raise ConfigError(
             f"{option('launcher', launcher)} is for processes that {_STARTERS[launcher]} starts, "

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -24,6 +25,7 @@ class ProgressHook(Hook):
     def __init__(self, interval: int) -> None:
         self._interval = interval
         self._losses: list[float] = []
+        self._unread: list[Mapping[str, float]] = []
         self._meters: dict[str, Progress] = {}
 
     def before_train(self, runner: Runner) -> None:
@@ -32,10 +34,13 @@ class ProgressHook(Hook):
 
     def after_train_iter(self, runner: Runner, *_: Any, outputs: Any = None, **__: Any) -> None:
         step = runner.iter + 1
-        if math.isfinite(outputs["loss"]):
-            self._losses.append(outputs["loss"])
-        loss = fmean(self._losses or [math.nan])
         due = step % self._interval == 0 or step == runner.max_iters
+        self._unread.append(outputs)
+        # Reading this step's loss waits for the device, so the bar shows the steps before it.
+        while len(self._unread) > (0 if due or not self._losses else 1):
+            if math.isfinite(loss := self._unread.pop(0)["loss"]):
+                self._losses.append(loss)
+        loss = fmean(self._losses or [math.nan])
         self._meters["train"].show(step, f"loss {loss:.4f}", line=due)
         if due and self._losses:
             append_history(Path(runner.work_dir), step=step, loss=loss)

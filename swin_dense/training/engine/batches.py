@@ -1,17 +1,20 @@
-"""The training batches, step by step, from any step on, without loading those before it."""
+"""The training batches, step by step, from any step on, without loading those before it.
+
+Random draws follow from the seed and their place in the run, so there is no state to save.
+"""
 
 import math
+import random
 from collections.abc import Iterator
 from itertools import count, islice
 from typing import Any
 
+import numpy as np
 import torch
-from mmengine.device import get_device
 from mmengine.dist import get_dist_info
 from torch.utils.data import DataLoader, Dataset
 
-from .seeding import SAMPLE, reseed
-
+SAMPLE, STEP, VALIDATION = range(3)  # the purposes of random draws
 Key = tuple[int, int, int]  # index in the dataset, epoch, position among all processes' samples
 
 _SETTINGS = (
@@ -25,7 +28,15 @@ _SETTINGS = (
 )
 
 
-class _Seeded(Dataset):
+def reseed(seed: int, purpose: int, *place: int) -> None:
+    (derived,) = np.random.SeedSequence([seed, purpose, *place]).generate_state(1).tolist()
+    random.seed(derived)
+    np.random.seed(derived)
+    # Loader workers must not touch CUDA.
+    (torch.default_generator if purpose == SAMPLE else torch).manual_seed(derived)
+
+
+class _SeededDataset(Dataset):
     """A sample's augmentation depends on its position, not on the worker that loads it."""
 
     def __init__(self, dataset: Any, seed: int) -> None:
@@ -37,7 +48,7 @@ class _Seeded(Dataset):
         return self._dataset[index]
 
 
-class _Keys:
+class _KeySampler:
     """The batch sampler's output from batch `start` on: of `epoch`, or else without end."""
 
     def __init__(self, loader: DataLoader) -> None:
@@ -48,9 +59,11 @@ class _Keys:
 
     def __iter__(self) -> Iterator[list[Key]]:
         epochs = count() if self.epoch is None else [self.epoch]
-        yield from islice((keys for epoch in epochs for keys in self._of(epoch)), self.start, None)
+        yield from islice(
+            (keys for epoch in epochs for keys in self._batches_of(epoch)), self.start, None
+        )
 
-    def _of(self, epoch: int) -> Iterator[list[Key]]:
+    def _batches_of(self, epoch: int) -> Iterator[list[Key]]:
         if hasattr(self._sampler, "set_epoch"):
             self._sampler.set_epoch(epoch)
         positions = count(*get_dist_info())
@@ -66,12 +79,12 @@ class StepBatches:
         self.batch_sampler, self.batch_size = loader.batch_sampler, loader.batch_size
         self._accumulate = accumulate
         self._steps = math.ceil(len(loader) / accumulate)
-        self._keys = _Keys(loader)
+        self._keys = _KeySampler(loader)
         self.loader = DataLoader(
-            _Seeded(loader.dataset, seed),
+            _SeededDataset(loader.dataset, seed),
             batch_sampler=self._keys,
             generator=torch.Generator(),
-            pin_memory=loader.pin_memory and get_device() != "cpu",  # where torch would warn
+            pin_memory=loader.pin_memory,
             **{name: getattr(loader, name) for name in _SETTINGS},
         )
 

@@ -12,6 +12,7 @@ import shlex
 import time
 import uuid
 from collections.abc import Iterator
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -59,17 +60,17 @@ class _Tracker(BaseVisBackend):
 
     def add_scalars(self, scalar_dict: dict, step: int = 0, *_: Any, **__: Any) -> None:
         if self._run:
-            with self._harmless():
+            with self._giving_up_on_errors():
                 self._send({name: float(value) for name, value in scalar_dict.items()}, step)
 
     def close(self) -> None:
         if self._run:
-            with self._harmless():
+            with self._giving_up_on_errors():
                 self._finish()
             self._run = None
 
     @contextlib.contextmanager
-    def _harmless(self) -> Iterator[None]:
+    def _giving_up_on_errors(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # a server that went away must not cost the training
@@ -97,10 +98,7 @@ class _MLflow(_Tracker):
         if not mlflow.is_tracking_uri_set():
             store = (self._folder / "mlruns").as_uri()
             os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")  # it needs no database
-            _log.info(
-                "Curves: MLFLOW_ALLOW_FILE_STORE=true mlflow ui --backend-store-uri "
-                + shlex.quote(store)
-            )
+            _log.info(f"Curves: {_mlflow_ui_command(store, mlflow.__version__)}")
         self._client = client = mlflow.MlflowClient(store)
         if run_id:
             with contextlib.suppress(mlflow.MlflowException):  # it is on another server
@@ -125,6 +123,13 @@ class _MLflow(_Tracker):
 
     def _finish(self) -> None:
         self._client.set_terminated(self._run, self.status)
+
+
+def _mlflow_ui_command(store: str, version: str) -> str:
+    """Our extra installs mlflow-skinny, which can log but has no web pages."""
+    command = f"MLFLOW_ALLOW_FILE_STORE=true mlflow ui --backend-store-uri {shlex.quote(store)}"
+    has_pages = any(metadata.distributions(name="mlflow"))
+    return command if has_pages else f"pip install mlflow=={version} && {command}"
 
 
 class _WandB(_Tracker):
@@ -170,7 +175,7 @@ def open_loggers(names: list[str], work_dir: str) -> list[BaseVisBackend]:
 
 
 def _main_settings(cfg: Config) -> dict[str, Any]:
-    """Those to compare runs by. MLflow takes flat values, and never a changed one."""
+    """The settings to compare runs by. MLflow takes only flat values, and refuses changed ones."""
     return {
         "model": cfg.model.get("type"),
         "batch_size": cfg.train_dataloader.get("batch_size"),

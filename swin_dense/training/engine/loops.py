@@ -5,13 +5,13 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from mmengine.dist import is_main_process
+from mmengine.dist import all_gather_object, is_main_process
 from mmengine.runner import EpochBasedTrainLoop, IterBasedTrainLoop
 
 from ...checkpoints import list_checkpoints
 from ...errors import Stopped, TrainingError
 from ...messages import option
-from .step import Stepper
+from .step import Stepper, StepResult
 
 _log = logging.getLogger("swin_dense")
 
@@ -19,8 +19,13 @@ _MAX_BAD_STEPS = 8  # in a row
 _IMAGES_NAMED = 8
 
 
-class _Stepping:
-    """What the two loops share. `runner.iter` counts optimizer steps."""
+class _ResumableLoop:
+    """What the two loops share. `runner.iter` counts optimizer steps.
+
+    A step's result is checked after the next step is launched, so that the device stays busy. It is
+    checked at once before anything that depends on it: a log line, a checkpoint, a validation or
+    the end of the run. All ranks check at the same points.
+    """
 
     runner: Any
     val_begin: int
@@ -31,10 +36,12 @@ class _Stepping:
     stop_reason = "a hook asked for it"  # set together with `stop_training`
     _bad_steps = 0
     _first_bad = ""
+    _stop_signal = 0
+    _unchecked: tuple[int, StepResult] | None = None  # a step's number and its result
 
-    @property
-    def diverging(self) -> bool:
-        """More than a stray overflow. Such weights must not push good checkpoints out."""
+    def is_diverging(self) -> bool:
+        """True after two failed steps in a row. Such weights must not replace good checkpoints."""
+        self.check_last_step()
         return self._bad_steps > 1
 
     def run(self) -> Any:
@@ -73,44 +80,54 @@ class _Stepping:
         runner, where = self.runner, dict(batch_idx=batch_idx, data_batch=batches[0])
         runner.call_hook("before_train_iter", **where)
         result = self._stepper(batches)
-        self._watch(result.bad_images, must_decide=bool(result.stop_signal))
-        runner.call_hook("after_train_iter", **where, outputs=result.losses)
+        self.check_last_step()
+        self._unchecked = self._iter + 1, result
+        if not runner.distributed:  # otherwise, all ranks learn of it from a step's result
+            self._stop_signal = runner.stop_request.signal
+        stop_signal = self._stop_signal
+        if stop_signal or self._iter + 1 == self.max_iters:
+            self.check_last_step(ends_run=True)
+        runner.call_hook("after_train_iter", **where, outputs=result)
         self._iter += 1
-        if result.stop_signal:
-            raise Stopped(result.stop_signal)
+        if stop_signal:
+            raise Stopped(stop_signal)
 
-    def _watch(self, bad_images: list[str] | None, must_decide: bool) -> None:
-        if bad_images is None:
-            self._bad_steps = 0
+    def check_last_step(self, ends_run: bool = False) -> None:
+        """Wait for the latest step's losses, log them, and stop a run that has diverged."""
+        if self._unchecked is None:
             return
-        self._bad_steps += 1
-        step = self._iter + 1
+        (step, result), self._unchecked = self._unchecked, None
+        for name, value in result.items():
+            self.runner.message_hub.update_scalar(f"train/{name}", value)
+        self._stop_signal = self._stop_signal or result.stop_signal
+        self._bad_steps = self._bad_steps + 1 if result.failed else 0
         if self._bad_steps == 1:
-            self._first_bad = f"step {step}, on {', '.join(bad_images[:_IMAGES_NAMED])}"
+            images = [name for each in all_gather_object(result.suspect_images()) for name in each]
+            self._first_bad = f"step {step}, on {', '.join(images[:_IMAGES_NAMED])}"
             _log.warning(f"The loss or its gradient is non-finite at {self._first_bad}: skipped.")
-        at_end = must_decide or step == self.max_iters
-        if self._bad_steps == _MAX_BAD_STEPS or (at_end and (self.diverging or step == 1)):
+        limit = min(step, 2) if ends_run else _MAX_BAD_STEPS
+        if self._bad_steps >= limit:
             saved = list_checkpoints(Path(self.runner.work_dir))
             message = (
                 f"The loss has been non-finite (NaN or infinite) since {self._first_bad}.\n"
                 + (f"The last good checkpoint is {saved[0]}. " if saved else "")
-                + f"Lower {option('lr')}, use {option('amp', 'bf16')} or no {option('amp')}, "
+                + f"Lower {option('lr')}, use {option('amp', 'bf16')} or {option('amp', 'off')}, "
                 + "and look at those images' labels."
             )
             raise TrainingError(message if is_main_process() else "")
 
     def _validate_if_due(self, done: int, total: int) -> None:
         due = done >= max(1, self.val_begin) and (done % self.val_interval == 0 or done >= total)
-        if due and self.runner.val_loop is not None and not self.diverging:
+        if due and self.runner.val_loop is not None and not self.is_diverging():
             self.runner.val_loop.run()
 
 
-class StepLoop(_Stepping, IterBasedTrainLoop):
+class StepLoop(_ResumableLoop, IterBasedTrainLoop):
     def _train(self) -> None:
         self.runner.call_hook("before_train_epoch")
         with contextlib.closing(self.dataloader.from_step(self._iter)) as steps:
             while True:
-                # First, since a resumed run may have been killed while it validated.
+                # Validation comes first, since a resumed run may have been killed during it.
                 self._decide_current_val_interval()
                 self._validate_if_due(self._iter, self.max_iters)
                 if self._iter >= self.max_iters or self.stop_training:
@@ -120,7 +137,7 @@ class StepLoop(_Stepping, IterBasedTrainLoop):
         self.runner.call_hook("after_train_epoch")
 
 
-class EpochLoop(_Stepping, EpochBasedTrainLoop):
+class EpochLoop(_ResumableLoop, EpochBasedTrainLoop):
     def _train(self) -> None:
         while True:
             done = self._iter - self._epoch * len(self.dataloader)

@@ -1,19 +1,19 @@
 """mmengine's Runner with our checkpoints, exact resume, and DDP and AMP on any device.
 
-Beyond mmengine's keys, it reads `task`, `class_names`, `amp`, `accumulate` and `log_to`.
+Beyond mmengine's keys, it reads `task`, `class_names`, `device`, `amp`, `accumulate`, `tile` and
+`log_to`. Without `amp` it runs in fp32.
 """
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine.device import get_device
-from mmengine.dist import all_reduce, barrier, broadcast, master_only
+from mmengine.dist import all_reduce, barrier, master_only
 from mmengine.hooks import EarlyStoppingHook, EMAHook, Hook, LoggerHook
 from mmengine.model import MMDistributedDataParallel, revert_sync_batchnorm
 from mmengine.runner import Runner
@@ -25,19 +25,30 @@ from ...config.walk import type_name
 from ...errors import ConfigError, DataError, Stopped
 from ...messages import option
 from ...openmmlab.findings import findings_of
+from ...ops.devices import choose_device, choose_precision, without_tf32
 from ...plan.model_loading import load_model_weights
 from ..tiled_evaluation import TiledTestLoop, TiledValLoop
-from .averaging import AveragingHook, drop_average
 from .backend import agree_on_backend
 from .batches import StepBatches
-from .early_stopping import ResumableEarlyStoppingHook
+from .checkpoints import (
+    SafeCheckpointHook,
+    add_thresholds,
+    restore_training_state,
+    save_latest,
+    training_state,
+)
+from .hooks import (
+    AveragingHook,
+    LateLossesInfoHook,
+    ResumableEarlyStoppingHook,
+    ShareStatisticsHook,
+    ValLossHook,
+    drop_average,
+)
 from .loggers import open_loggers
 from .loops import EpochLoop, StepLoop
-from .precision import Precision
-from .resuming import restore_training_state, training_state
-from .saving import SafeCheckpointHook, add_thresholds, save_latest
 from .signals import StopRequest, start_worker
-from .step import running_statistics
+from .step import Precision
 
 _log = logging.getLogger("swin_dense")
 
@@ -46,23 +57,17 @@ _HOOKS = {
     "CheckpointHook": SafeCheckpointHook,
     "EarlyStoppingHook": ResumableEarlyStoppingHook,
     "EMAHook": AveragingHook,
+    "RuntimeInfoHook": LateLossesInfoHook,
+    "ValLossHook": ValLossHook,
 }
 # A checkpoint's `state_dict` is the average already, and a test has no training to stop.
 _FOR_TRAINING = (EMAHook, EarlyStoppingHook)
 _ON_CTRL_C = "Stopping after this step. Ctrl-C again stops at once, without saving."
 
 
-class _ShareStatistics(Hook):
-    """Plain BN has statistics of its own on each rank. Checkpoints hold those of rank 0."""
+class _ValidationHook(Hook):
+    """Lets a signal interrupt a validation, and hands its results to the runner."""
 
-    priority = "LOWEST"  # after EMA has put its own in place
-
-    def before_val_epoch(self, runner: Any) -> None:
-        for buffer in running_statistics(runner.model):
-            broadcast(buffer)
-
-
-class _DuringValidation(Hook):
     priority = "VERY_HIGH"
 
     def after_val_iter(self, runner: Any, *_: Any, **__: Any) -> None:
@@ -81,6 +86,12 @@ class _DuringValidation(Hook):
             add_thresholds(runner, findings.thresholds)
 
 
+def _log_up_to_date(get_log: Callable, runner: Any, batch_idx: int, mode: str) -> Any:
+    if mode == "train":
+        runner.train_loop.check_last_step()
+    return get_log(runner, batch_idx, mode)
+
+
 class DenseRunner(Runner):
     metrics: dict | None = None  # of the latest validation
     stopped_early: str | None = None  # when and why
@@ -96,11 +107,18 @@ class DenseRunner(Runner):
             backbone = model.get("module", model)["backbone"]
             backbone.pop("pretrained", None)
             backbone["init_cfg"] = None
-        with self._closing():
+        cfg = kwargs.get("cfg") or {}
+        device = cfg.get("device")
+        if device and kwargs.get("launcher", "none") != "none":
+            device = torch.device(device).type  # the config may name rank 0's GPU
+        self.device = choose_device(device)
+        self.precision = Precision(
+            choose_precision(cfg.get("amp") or "off", self.device), self.device
+        )
+        with self._running():
             super().__init__(model, *args, **kwargs)
-        self.precision = Precision(self.cfg.get("amp"))
-        agree_on_backend(self.model, self.precision.dtype)
-        self.register_custom_hooks([_ShareStatistics(), _DuringValidation()])
+            agree_on_backend(self.model, self.precision.dtype)
+        self.register_custom_hooks([ShareStatisticsHook(), _ValidationHook()])
         if not self.trains:
             self.hooks[:] = [hook for hook in self.hooks if not isinstance(hook, _FOR_TRAINING)]
         if sum(isinstance(hook, EMAHook) for hook in self.hooks) > 1:
@@ -128,9 +146,9 @@ class DenseRunner(Runner):
         return next((hook for hook in self.hooks if isinstance(hook, SafeCheckpointHook)), None)
 
     def wrap_model(self, model_wrapper_cfg: dict | None, model: nn.Module) -> nn.Module:
-        if get_device() != "cpu" and self.trains:
+        if self.device.type == "cuda" and self.trains:  # mmengine takes the current GPU
             return super().wrap_model(model_wrapper_cfg, model)
-        model = revert_sync_batchnorm(model.to(get_device()))  # SyncBN needs GPUs
+        model = revert_sync_batchnorm(model.to(self.device))  # SyncBN needs GPUs
         if not self.distributed or not self.trains:
             return model
         unused = self.cfg.get("find_unused_parameters", False)
@@ -140,6 +158,7 @@ class DenseRunner(Runner):
 
     def build_dataloader(self, dataloader: Any, *args: Any, **kwargs: Any) -> DataLoader:
         loader = Runner.build_dataloader(dataloader, *args, **kwargs)
+        loader.pin_memory &= self.device.type == "cuda"
         loader.worker_init_fn = partial(start_worker, loader.worker_init_fn)
         self._loaders.append(loader)
         return loader
@@ -152,9 +171,16 @@ class DenseRunner(Runner):
             visualizer["vis_backends"] = [*backends, *self._loggers]
         return super().build_visualizer(visualizer)
 
+    def build_log_processor(self, log_processor: Any) -> Any:
+        built = super().build_log_processor(log_processor)
+        built.get_log_after_iter = partial(_log_up_to_date, built.get_log_after_iter)
+        return built
+
     def build_val_loop(self, loop: Any) -> Any:
         tiled = self.cfg.get("tile")
-        return super().build_val_loop({**loop, "type": TiledValLoop} if tiled else loop)
+        built = super().build_val_loop({**loop, "type": TiledValLoop} if tiled else loop)
+        built.run = self._scoring()(built.run)
+        return built
 
     def build_test_loop(self, loop: Any) -> Any:
         tiled = self.cfg.get("tile")
@@ -203,19 +229,37 @@ class DenseRunner(Runner):
             super().scale_lr(optim_wrapper, {**auto_scale_lr, "base_batch_size": base})
 
     def train(self) -> nn.Module:
-        with self._closing():
+        with self._running():
             return super().train()
 
     def test(self) -> dict:
-        self.model.test_step = self.precision.autocast()(self.model.test_step)
-        with self._closing():
+        test_step = self.model.test_step
+
+        def at_our_precision(batch: Any) -> Any:  # inside mmengine's loop, which turns autocast off
+            with self.precision.autocast():
+                return test_step(batch)
+
+        self.model.test_step = at_our_precision
+        with self._running(), self._scoring():
             return super().test()
 
     @contextlib.contextmanager
-    def _closing(self) -> Iterator[None]:
-        """mmengine leaves workers running, and after an error also loggers open."""
-        try:
+    def _scoring(self) -> Iterator[None]:
+        """Scores must not depend on TF32. And cuDNN would tune itself for each image's size."""
+        with contextlib.ExitStack() as stack:
+            if self.device.type == "cuda":
+                cudnn = torch.backends.cudnn
+                stack.callback(setattr, cudnn, "benchmark", cudnn.benchmark)
+                cudnn.benchmark = False
+                stack.enter_context(without_tf32())
             yield
+
+    @contextlib.contextmanager
+    def _running(self) -> Iterator[None]:
+        """Makes our GPU the current one, and closes what mmengine leaves open afterwards."""
+        try:
+            with torch.cuda.device(self.device.index if self.device.type == "cuda" else -1):
+                yield
         except BaseException as error:
             interrupted = isinstance(error, Stopped | KeyboardInterrupt)
             for logger in self._loggers:

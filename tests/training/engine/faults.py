@@ -25,6 +25,9 @@ class Fault(Hook):
     def signal_in_validation(self, runner, batch):
         self.before_val_iter = lambda *_, **__: signal.raise_signal(signal.SIGTERM)
 
+    def terminate(self, runner, batch):
+        signal.raise_signal(signal.SIGTERM)
+
     def kill(self, runner, batch):
         os.kill(os.getpid(), signal.SIGKILL)
 

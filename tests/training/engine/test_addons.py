@@ -16,7 +16,7 @@ from swin_dense import SwinDense
 from swin_dense.config import addons
 from swin_dense.errors import ConfigError, Stopped
 from swin_dense.training.engine import loggers
-from swin_dense.training.processes import joined
+from swin_dense.training.processes import join_process_group
 from tests.training.engine.runs import assert_identical, free_port, saved
 from tests.training.engine.toy import run, score, toy_config
 
@@ -84,7 +84,7 @@ def test_patience_counts_each_validation_once_across_resumes(tmp_path, log):
         assert runner.iter == 8 and runner.metrics["mAP"] == 0.2
         assert runner.stopped_early in log.text
         assert "step 8 of 12: mAP has not risen above 0.3 in 2" in runner.stopped_early
-        assert "best_mAP_iter_4.pth" in runner.stopped_early
+        assert "best_mAP_iter_6.pth" in runner.stopped_early  # which ties with step 4
         assert (tmp_path / "last_checkpoint").read_text().endswith("iter_8.pth")
     assert "cannot shorten" not in log.text
     longer = run(patient(tmp_path, 5), resume="iter_8.pth")
@@ -98,7 +98,7 @@ def test_two_ranks_stop_together_and_log_once(tmp_path):
         os.environ.update({k: str(v) for k, v in place.items()}, MASTER_ADDR="127.0.0.1")
         cfg = patient(tmp_path, 2, launcher="pytorch", log_to=["tensorboard"])
         addons.use_ema(cfg)
-        with joined("pytorch"):
+        with join_process_group("pytorch"):
             assert run(cfg).iter == 8
 
     port, fork = free_port(), multiprocessing.get_context("fork")

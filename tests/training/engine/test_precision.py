@@ -25,7 +25,8 @@ def test_amp_trains_and_tests(cli, command, tmp_path, amp, steps):
 
 def test_one_bad_step_is_skipped_and_leaves_no_trace(cli, command, tmp_path):
     train = command("segmentation", tmp_path, "--iters", 3, "--batch-size", 2)
-    done = cli(*train, *options("default_hooks.checkpoint.interval=1", fault=("nan", [2])))
+    keep_each = (f"default_hooks.checkpoint.{each}" for each in ("interval=1", "max_keep_ckpts=3"))
+    done = cli(*train, *options(*keep_each, fault=("nan", [2])))
     assert "step 2" in done.stderr and all_finite(tmp_path / "iter_3.pth")
     before, after = (saved(tmp_path / f"iter_{step}.pth")["state_dict"] for step in (1, 2))
     torch.testing.assert_close(before, after, rtol=0, atol=0)

@@ -12,6 +12,7 @@ from tests.training.engine.runs import assert_identical, metrics, options, saved
 DROP_PATH = "model.backbone.drop_path_rate=0.3"
 WORKERS = ("train_dataloader.num_workers=2", "train_dataloader.persistent_workers=True")
 EVERY_TWO = "default_hooks.checkpoint.interval=2"
+KEEP_ALL = "default_hooks.checkpoint.max_keep_ckpts=-1"
 STEPS = ["--iters", 6, "--batch-size", 2]
 
 
@@ -19,7 +20,8 @@ STEPS = ["--iters", 6, "--batch-size", 2]
 def unbroken(cli, command, tmp_path_factory):
     """Six steps of UPerNet, with checkpoints after 2, 4 and 6."""
     folder = tmp_path_factory.mktemp("unbroken")
-    done = cli(*command("segmentation", folder, *STEPS, "--resume"), *options(DROP_PATH, EVERY_TWO))
+    train = command("segmentation", folder, *STEPS, "--resume")
+    done = cli(*train, *options(DROP_PATH, EVERY_TWO, KEEP_ALL))
     assert "starting afresh" in done.output
     assert "Effective batch: 2 " in done.output and "--accumulate 8" in done.output
     return folder
@@ -52,7 +54,7 @@ def test_signals_in_the_middle_of_an_epoch(cli, command, tmp_path):
     assert_identical(tmp_path / "parts/epoch_2.pth", tmp_path / "whole/epoch_2.pth")
     assert metrics(tmp_path / "parts") == metrics(tmp_path / "whole")
     assert len(list((tmp_path / "parts").glob("best_*.pth"))) == 1
-    assert len(list((tmp_path / "parts").glob("[ei]*.pth"))) == 3
+    assert len(list((tmp_path / "parts").glob("[ei]*.pth"))) == 1
 
 
 def test_damaged_checkpoints_are_named_and_passed_over(cli, command, unbroken, tmp_path):
@@ -89,9 +91,8 @@ def test_no_past_batch_is_loaded(cli, command, unbroken, tmp_path):
 def test_a_longer_run_follows_the_longer_schedule(cli, command, unbroken, tmp_path):
     shutil.copy(unbroken / "iter_6.pth", tmp_path)
     train = command("segmentation", tmp_path, "--iters", 9, "--batch-size", 2, "--resume")
-    assert (
-        "new one" in cli(*train, *options(DROP_PATH, "default_hooks.checkpoint.interval=1")).stderr
-    )
+    every_step = options(DROP_PATH, "default_hooks.checkpoint.interval=1", KEEP_ALL)
+    assert "new one" in cli(*train, *every_step).stderr
     rates = [
         saved(tmp_path / f"iter_{n}.pth")["optimizer"]["param_groups"][0]["lr"] for n in (7, 8)
     ]

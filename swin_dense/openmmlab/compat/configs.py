@@ -1,4 +1,4 @@
-"""Finding installed packages without `pkg_resources`."""
+"""Finding the `PACKAGE::FILE` bases of a config, and the packages that hold them."""
 
 import inspect
 from importlib.util import find_spec
@@ -7,8 +7,10 @@ from pathlib import Path
 import mmengine.config.config
 import mmengine.hub.hub
 import mmengine.utils
+from mmengine.config import Config
 from mmengine.utils import package_utils
 
+from ...shipped import find_config, shipped_configs
 from . import repair
 
 # Distributions whose import name differs, as mmengine spells them for `PACKAGE::config.py`.
@@ -40,3 +42,28 @@ def find_packages_without_pkg_resources() -> None:
         for function in (is_installed, get_installed_path):
             if hasattr(module, function.__name__):
                 setattr(module, function.__name__, function)
+
+
+@repair
+def find_shipped_bases() -> None:
+    """Without this, `_base_ = "swin_dense::NAME.py"` fails: mmengine has a fixed list of packages.
+
+    It also parses a hundred metafiles to find each file of mmdet's or mmseg's, which takes most of
+    the time that loading a config does.
+    """
+    upstream = Config._get_cfg_path
+
+    def get_cfg_path(base: str, filename: str) -> tuple[str, str | None]:
+        package, _, name = base.partition("::")
+        if package == "swin_dense" and name:
+            folder = next(iter(shipped_configs().values())).parent
+            path = folder / f"{name.removesuffix('.py')}.py"
+            # No scope: our types are in mmengine's own registries. A wrong name gets the nearest.
+            return str(path if path.is_file() else find_config(path.stem)), None
+        if package in ("mmdet", "mmseg") and name:
+            path = Path(get_installed_path(package), ".mim", "configs", name)
+            if path.is_file():
+                return str(path), package
+        return upstream(base, filename)
+
+    Config._get_cfg_path = staticmethod(get_cfg_path)

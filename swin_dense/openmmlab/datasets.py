@@ -27,7 +27,13 @@ class PreparedDataset(BaseDataset):
         ]
 
 
+def empty_mask(height: int, width: int) -> dict[str, Any]:
+    """The mask of an object that is labelled with a box alone, as an RLE."""
+    return dict(size=[height, width], counts=[height * width])
+
+
 def _instance_items(coco: dict[str, Any]) -> list[dict[str, Any]]:
+    no_outline = {each["id"]: empty_mask(each["height"], each["width"]) for each in coco["images"]}
     labels = {category["id"]: label for label, category in enumerate(coco["categories"])}
     instances = defaultdict(list)
     for annotation in coco["annotations"]:
@@ -37,7 +43,7 @@ def _instance_items(coco: dict[str, Any]) -> list[dict[str, Any]]:
                 bbox=[x, y, x + width, y + height],
                 bbox_label=labels[annotation["category_id"]],
                 ignore_flag=annotation["iscrowd"],
-                mask=annotation.get("segmentation"),
+                mask=annotation.get("segmentation") or no_outline[annotation["image_id"]],
             )
         )
     return [

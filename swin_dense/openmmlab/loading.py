@@ -6,6 +6,7 @@ They import their readers on use, since importing `swin_dense.openmmlab` needs o
 from dataclasses import dataclass
 from typing import Any
 
+import cv2
 import numpy as np
 from mmengine.registry import TRANSFORMS
 
@@ -30,10 +31,8 @@ class LoadImage:
             )
         else:
             image = read_image(results["img_path"], self.bands)
-        if self.bands == 3:
-            image = image[..., ::-1]
-        dtype = np.uint8 if image.dtype == np.uint8 else np.float32
-        results["img"] = np.ascontiguousarray(image, dtype=dtype)
+        image = np.ascontiguousarray(image, np.uint8 if image.dtype == np.uint8 else np.float32)
+        results["img"] = cv2.cvtColor(image, cv2.COLOR_RGB2BGR) if self.bands == 3 else image
         results["img_shape"] = results["ori_shape"] = image.shape[:2]
         return results
 

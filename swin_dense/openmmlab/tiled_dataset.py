@@ -19,6 +19,7 @@ from .. import tiles
 from ..errors import DataError
 from ..outputs import atomic_file
 from ..tiles import Tiling, Window
+from .datasets import empty_mask
 
 _ARRAYS = ("img", "gt_seg_map")
 _IGNORED = 255
@@ -100,7 +101,8 @@ class TiledDataset(Dataset):
             near = np.flatnonzero(tiles.touching(image.boxes, window))
             objects = (pickle.loads(image.objects[i]) for i in near)
             parts = (tiles.part_in_tile(o, window, image.size, self._tiling) for o in objects)
-            tile.update(instances=[part for part in parts if part], seg_map_path=None)
+            instances = [{"mask": empty_mask(height, width), **part} for part in parts if part]
+            tile.update(instances=instances, seg_map_path=None)
         return tile
 
     def _full_and_empty_cells(self) -> tuple[list, list]:
@@ -149,7 +151,12 @@ class TiledDataset(Dataset):
 
 
 def _split(info: dict[str, Any]) -> _Image:
-    objects = info.get("instances") or []
+    # An object without an outline is cut by its box. Its empty mask would miss every tile.
+    no_outline = (None, empty_mask(info.get("height", 0), info.get("width", 0)))
+    objects = [
+        {key: value for key, value in each.items() if key != "mask" or value not in no_outline}
+        for each in info.get("instances") or []
+    ]
     info = {**info, "instances": []} if "instances" in info else dict(info)
     info.pop("sample_idx", None)
     boxes = np.array([each["bbox"] for each in objects], np.float64).reshape(-1, 4)

@@ -114,7 +114,8 @@ def install():
     import torchvision  # noqa: F401  (registers its operators)
 
     backend_registration._setup_privateuseone_for_python_backend(DEVICE, _DeviceModule())
-    torch.autograd.set_multithreading_enabled(False)  # backward runs in the caller's thread
+    for name in ("backward", "grad"):  # autograd has no thread for a device that comes this late
+        setattr(torch.autograd, name, partial(_in_this_thread, getattr(torch.autograd, name)))
     libraries = {name: torch.library.Library(name, "IMPL") for name in ("aten", "torchvision", "_")}
     _libraries.append(libraries)
     libraries["_"].fallback(torch.library.fallthrough_kernel, "AutocastPrivateUse1")
@@ -150,6 +151,11 @@ def install():
     torch.UntypedStorage.clone = lambda storage: (
         _device_storage(clone(storage.host)) if storage.device.type == DEVICE else clone(storage)
     )
+
+
+def _in_this_thread(differentiate, *args, **kwargs):
+    with torch.autograd.set_multithreading_enabled(False):
+        return differentiate(*args, **kwargs)
 
 
 class _DeviceModule(backend_registration._DummyBackendModule):

@@ -3,6 +3,7 @@
 Random draws follow from the seed and their place in the run, so there is no state to save.
 """
 
+import copy
 import math
 import random
 from collections.abc import Iterator
@@ -12,7 +13,10 @@ from typing import Any
 import numpy as np
 import torch
 from mmengine.dist import get_dist_info
+from mmengine.registry import DefaultScope
 from torch.utils.data import DataLoader, Dataset
+
+from ...config.walk import nodes
 
 SAMPLE, STEP, VALIDATION = range(3)  # the purposes of random draws
 Key = tuple[int, int, int]  # index in the dataset, epoch, position among all processes' samples
@@ -34,6 +38,25 @@ def reseed(seed: int, purpose: int, *place: int) -> None:
     np.random.seed(derived)
     # Loader workers must not touch CUDA.
     (torch.default_generator if purpose == SAMPLE else torch).manual_seed(derived)
+
+
+def with_faster_steps(loader: dict) -> dict:
+    """A copy of a loader's settings, with our forms of mmdet's slow steps in its pipelines."""
+    scope = DefaultScope.get_current_instance()
+    if scope is None or scope.scope_name != "mmdet":
+        return loader
+    from mmdet.datasets import transforms
+    from mmdet.registry import TRANSFORMS
+
+    from ...openmmlab.det.loading import FASTER_STEPS
+
+    loader = copy.deepcopy(loader)
+    for step in nodes(loader["dataset"]):
+        name = step.get("type")
+        # A user may have registered a step of their own under upstream's name.
+        if name in FASTER_STEPS and TRANSFORMS.get(name) is getattr(transforms, name):
+            step["type"] = FASTER_STEPS[name]
+    return loader
 
 
 class _SeededDataset(Dataset):

@@ -29,7 +29,7 @@ from ...ops.devices import choose_device, choose_precision, without_tf32
 from ...plan.model_loading import load_model_weights
 from ..tiled_evaluation import TiledTestLoop, TiledValLoop
 from .backend import agree_on_backend
-from .batches import StepBatches
+from .batches import StepBatches, with_faster_steps
 from .checkpoints import (
     SafeCheckpointHook,
     add_thresholds,
@@ -200,7 +200,7 @@ class DenseRunner(Runner):
         kind = _LOOPS.get(type_name(loop), None if "type" in loop else StepLoop)
         if kind is None:
             raise ConfigError(f"{type_name(loop)} needs OpenMMLab's own tools/train.py.")
-        loader = self.build_dataloader(self.cfg.train_dataloader, seed=self.seed)
+        loader = self.build_dataloader(with_faster_steps(self.cfg.train_dataloader), seed=self.seed)
         if not len(loader):
             raise DataError(f"The training set has no whole batch. Lower {option('batch_size')}.")
         batches = StepBatches(loader, self.seed, self.cfg.get("accumulate") or 1)

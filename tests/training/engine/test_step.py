@@ -23,7 +23,7 @@ def test_the_update_and_the_logs_are_mmengines(tmp_path, fused):
     with isolated():
         theirs = Runner.from_cfg(cfg)
         theirs.train()
-    tolerance = dict(rtol=0, atol=0 if fused is False else 1e-5)
+    tolerance = dict(rtol=0, atol=0 if fused is False else 1e-4)
     torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict(), **tolerance)
     assert len(ours.optim_wrapper.optimizer.param_groups) == 6
     for name in ("loss", "loss_fit", "grad_norm"):

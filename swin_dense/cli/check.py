@@ -13,12 +13,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(
         "data",
         type=Path,
-        nargs="?",
+        nargs="*",
         metavar="DIR",
-        help="the dataset's folder, or a label file in it",
+        help="the dataset's folder, or a label file in it; several are merged",
     )
     flag("--images", type=Path, metavar="DIR", help="the images, where the folder leaves it open")
     flag("--labels", type=Path, metavar="PATH", help="the labels: a folder, a file or a 'pattern*'")
+    flag(
+        "--unlabelled",
+        choices=["background", "skip"],
+        help="whether images without labels show no object, or are left out",
+    )
     flag("--json", action="store_true", help="print the findings as JSON")
     flag("--show-dir", type=Path, metavar="OUT", help="draw the labels as training will see them")
     flag(
@@ -44,6 +49,7 @@ def run(args: argparse.Namespace) -> int:
             task=args.task,
             images=args.images,
             labels=args.labels,
+            unlabelled=args.unlabelled,
             show_dir=args.show_dir,
             show_limit=args.show_limit,
         )

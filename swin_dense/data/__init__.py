@@ -1,14 +1,15 @@
 """Users' datasets, read into one description, checked, and written out for training. No torch.
 
-`formats/` reads a folder into a `Dataset`, `inspection` checks and cleans it, `preparation`
-writes the files that training and evaluation load, and `checking` describes it to the user.
+`reading` turns a folder into a `Dataset`. `inspection` cleans, merges, splits and validates it.
+`preparation` measures it and writes the files that training loads; `checking` describes it.
 """
 
 from .checking import CheckResult, check
-from .checks.advice import small_objects_warning
 from .label_maps import IGNORE, read_label_map
 from .preparation import Prepared, PreparedSplit, prepare
 from .problems import Problem
+from .split_record import Split
+from .statistics import Statistics
 
 __all__ = [
     "IGNORE",
@@ -16,8 +17,13 @@ __all__ = [
     "Prepared",
     "PreparedSplit",
     "Problem",
+    "Split",
+    "Statistics",
     "check",
     "prepare",
     "read_label_map",
-    "small_objects_warning",
 ]
+
+
+def small_objects_warning(*_: object) -> None:  # TRANSITIONAL
+    return None

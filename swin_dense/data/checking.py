@@ -4,6 +4,7 @@ import logging
 import os
 import tempfile
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import median
@@ -11,10 +12,17 @@ from typing import Any
 
 from ..errors import ConfigError, DataError
 from ..messages import option
-from .checks.advice import small_objects_warning, typical_sizes
-from .description import CLASSIFICATION, DETECTION, MAX_CLASSES, Dataset, Sample, count_classes
-from .folder import Folder, PathLike
-from .inspection import inspect_dataset, paused_collector
+from .description import (
+    CLASSIFICATION,
+    DETECTION,
+    MAX_CLASSES,
+    VAL,
+    Dataset,
+    PathLike,
+    Sample,
+    count_classes,
+)
+from .inspection import inspect_datasets, paused_collector
 from .problems import ERROR, Problem
 
 _SMALL, _LARGE = 32**2, 96**2  # COCO's bounds on an object's area
@@ -60,46 +68,58 @@ class CheckResult:
 
     def __repr__(self) -> str:
         errors = sum(problem.severity == ERROR for problem in self.problems)
-        verdict = f"{errors} kind(s) of error stop training." if errors else "Ready to train."
+        verdict = "Ready to train." if VAL in self.splits else "Ready to add to another dataset."
+        verdict = f"{errors} kind(s) of error stop training." if errors else verdict
         return "\n\n".join([self._overview, *map(str, self.problems), verdict]).lstrip()
 
 
 @paused_collector()
 def check(
-    data: PathLike | None = None,
+    data: Sequence[PathLike] | PathLike | None = None,
     *,
     task: str | None = None,
     images: PathLike | None = None,
     labels: PathLike | None = None,
+    unlabelled: str | None = None,
     show_dir: PathLike | None = None,
     show_limit: int = 200,
 ) -> CheckResult:
     """Read a dataset as training would, and report what it holds and what is wrong with it.
 
-    `images` and `labels` say which files are which, where the folder leaves that open.
+    Several datasets are merged. `images` and `labels` say which files are which, where the folder
+    leaves that open, and `unlabelled` whether images without labels are "background" or to "skip".
     With `show_dir`, up to `show_limit` images of each split are drawn there with their labels.
     """
     if task not in (None, *MAX_CLASSES):
         raise ConfigError(f"{option('task', task)} is none of {', '.join(MAX_CLASSES)}.")
     if not isinstance(show_limit, int) or show_limit < 1:
         raise ConfigError(f"{option('show_limit', show_limit)} is not a positive whole number.")
-    for name, path in dict(data=data, images=images, labels=labels, show_dir=show_dir).items():
-        if not isinstance(path, str | os.PathLike | None):
+    roots = list(data) if isinstance(data, list | tuple) else [] if data is None else [data]
+    paths = [*(("data", root) for root in roots), ("images", images), ("labels", labels)]
+    for name, path in [*paths, ("show_dir", show_dir)]:
+        if not isinstance(path, str | os.PathLike | None) or (name, path) == ("data", None):
             raise ConfigError(f"{option(name)} must be a path, not {type(path).__name__}.")
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Folder(data, Path(scratch), images=images, labels=labels)
+        try:
+            inspection = inspect_datasets(
+                roots,
+                Path(scratch),
+                task=task,
+                images=images,
+                labels=labels,
+                unlabelled=unlabelled,
+                everything=True,
+            )
+        except DataError as error:
+            if not all(Path(root).expanduser().exists() for root in roots):
+                raise
+            return CheckResult.of_error(error)
+        dataset, problems = inspection.dataset, inspection.problems
         if show_dir:
             from .previews import draw_labels, require_own_folder
 
-            for top in folder.tops:
+            for top in dataset.location.tops:
                 require_own_folder(Path(show_dir), top)
-        try:
-            dataset, problems = inspect_dataset(folder, task=task, everything=True)
-        except DataError as error:
-            return CheckResult.of_error(error)
-        if small := small_objects_warning(typical_sizes(dataset), dataset.task):
-            problems.insert(sum(problem.severity == ERROR for problem in problems), small)
-        if show_dir:
             drawn = draw_labels(dataset, Path(show_dir), show_limit)
             logging.getLogger("swin_dense").info(f"Drew {drawn:,} pictures in {show_dir}")
     splits = {name: _counts(samples, dataset) for name, samples in dataset.splits().items()}
@@ -116,7 +136,7 @@ def _counts(samples: list[Sample], dataset: Dataset) -> SplitCounts:
 def _overview(dataset: Dataset, splits: dict[str, SplitCounts]) -> str:
     kind = " (objects with masks)" if dataset.has_masks else " (boxes only)"
     lines = [
-        f"Folder:  {dataset.root}",
+        f"Folder:  {', '.join(map(str, dict.fromkeys(dataset.location.tops or [dataset.root])))}",
         f"Format:  {dataset.format}, for {dataset.task}{kind if dataset.task == DETECTION else ''}",
     ]
     return "\n".join([*lines, *_sizes(dataset), "", *_table(dataset, [*splits.values()])])

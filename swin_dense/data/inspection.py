@@ -1,26 +1,68 @@
-"""Reading a dataset and running every check on it, in order."""
+"""The stages that `check` and `prepare` share: read, clean, merge, split once, and validate."""
 
 import gc
+import os
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 
-from ..errors import DataError
-from . import splitting
-from .checks import advice, images, instances, masks
-from .checks.matching import match_classes
+from ..errors import ConfigError, DataError
+from ..messages import option
+from .checks import classes as class_checks
+from .checks import images as image_checks
+from .checks import instances, masks
 from .description import (
     COCO_STUFF_CLASSES,
     DETECTION,
     SEGMENTATION,
+    TEST,
     TRAIN,
     VAL,
     Dataset,
+    PathLike,
+    Sample,
     check_class_count,
 )
-from .folder import Folder
-from .formats import read_dataset
 from .label_maps import background_of
-from .problems import Problem
+from .merging import match_classes, merge_datasets
+from .model_labels import find_model_labels
+from .names import split_named, words
+from .problems import ERROR, NOTE, WARNING, Kind, Problem, Problems
+from .reading import read_dataset
+from .split_record import Split, SplitEntry
+from .splitting import WHOLE, Relations, leave_out_of_test, split_for_training
+from .unlabelled import (
+    AS_BACKGROUND,
+    SKIP,
+    UNLABELLED_SPLIT,
+    mark_unlabelled_splits,
+    settle_unlabelled,
+    states_no_val,
+)
+
+# The training images of COCO, ADE20K and ImageNet, by their number of classes.
+_PAPER_DATASETS = {80: 118_287, 150: 20_210, 1000: 1_281_167}
+
+_SHORT_SPLITS = {"tr": TRAIN, "ts": TEST, "te": TEST}
+_HELD_OUT = Kind(
+    WARNING,
+    "Images whose names suggest a val or test split, and which are mixed with train",
+    "To hold them out, move them into a folder called val or test, or list them in val.txt.",
+)
+
+
+@dataclass(frozen=True)
+class Inspection:
+    dataset: Dataset  # cleaned, with each sample on its final side
+    problems: list[Problem]
+    earlier: list[SplitEntry]
+    is_paper_dataset: bool  # all of COCO, ADE20K or ImageNet, whose split is left as it is
+
+    def require_usable(self) -> None:
+        if errors := [problem.message for problem in self.problems if problem.severity == ERROR]:
+            raise DataError("\n".join([f"{self.dataset.root} cannot be used as it is.", *errors]))
 
 
 @contextmanager
@@ -36,72 +78,238 @@ def paused_collector() -> Iterator[None]:
 
 
 @paused_collector()
-def inspect_dataset(
-    folder: Folder,
+def inspect_datasets(
+    roots: Sequence[PathLike] | PathLike | None,
+    scratch: Path,
     *,
     task: str | None = None,
+    images: PathLike | None = None,
+    labels: PathLike | None = None,
+    unlabelled: str | None = None,
     classes: Sequence[str] | None = None,
     splits: Sequence[str] | None = None,
-    everything: bool = False,
+    earlier: Split | None = None,
     stuff_classes: int | None = COCO_STUFF_CLASSES,
-) -> tuple[Dataset, list[Problem]]:
-    """The cleaned dataset with only `splits` (by default train and val), and its problems.
+    everything: bool = False,
+) -> Inspection:
+    """The datasets as one, with only `splits`. The arguments are those of `prepare`.
 
-    With `everything`, the other splits are kept and checked too. Raises DataError only where
-    there is no dataset to describe.
+    With `everything`, the other splits are kept and checked too. Raises DataError only where there
+    is no dataset to describe.
     """
-    dataset = read_dataset(folder, task, labels_needed=splits is None)
-    problems, task = folder.problems, task or dataset.task
-    check_class_count(len(dataset.classes), task, dataset.root)
-
-    splitting.mark_unlabelled_splits(dataset)
+    if unlabelled not in (None, AS_BACKGROUND, SKIP):
+        raise ConfigError(f"{option('unlabelled', unlabelled)} is not {AS_BACKGROUND} or {SKIP}.")
     training = splits is None or list(splits) == [TRAIN, VAL]
-    if training:
-        splitting.require_train(dataset, problems)
-    needed = [TRAIN, VAL] if training else splitting.select_splits(dataset, splits or [])
-    uncut = splitting.lacks_val(dataset) and not {TRAIN, VAL}.isdisjoint(needed)
-    if uncut and folder.legacy:
-        splitting.make_val(dataset, problems, legacy=True)
-    # Val is otherwise cut once the classes are known, for which all of train must be read.
-    checked = [*needed, TRAIN] if uncut and not folder.legacy else needed
-    every_sample = dataset.samples
-    if not everything:
-        dataset.samples = [sample for sample in every_sample if sample.split in checked]
+    datasets, problems = _read(roots, scratch, task, images, labels, labels_needed=splits is None)
+    task = task or datasets[0].task
+    unsplit = {s for each in datasets if states_no_val(each) for s in each.splits()[TRAIN]}
+    needed = [TRAIN, VAL] if training else _select_splits(datasets, splits or [], earlier)
+    needs_cut = any(map(states_no_val, datasets)) and VAL in needed and earlier is None
+    assigns_sides = TRAIN in needed or needs_cut
+    checked = [*needed, TRAIN, VAL] if assigns_sides else needed
+    is_paper = any(map(_is_paper_dataset, datasets))
 
-    images.read_images(dataset, problems)
-    if dataset.task == SEGMENTATION:
-        masks.read_masks(dataset, every_sample, folder)
-    elif dataset.task == DETECTION:
-        instances.clean_instances(dataset, problems)
-    if not uncut:
-        splitting.find_leaks(dataset, problems)
-    elif not folder.legacy:
-        splitting.make_val(dataset, problems)
-    if not everything:
-        dataset.samples = [sample for sample in dataset.samples if sample.split in needed]
-    if dataset.task == task == DETECTION:
-        instances.check_crowds(dataset, problems)
-        if stuff_classes:
-            masks.attach_stuff_maps(dataset, folder, stuff_classes)
-    elif dataset.task == DETECTION:
-        _paint_instances(dataset)
+    learned = {entry.file.rpartition("/")[2] for entry in (earlier.entries if earlier else ())}
+    uncut: list[Sample] = []
+    by_model: set[Sample] = set()
+    for dataset in datasets:
+        settle_unlabelled(dataset, unlabelled, checked, learned, problems)
+        _clean(dataset, checked, everything, problems)
+        is_paper = is_paper or _is_paper_dataset(dataset)  # masks have only now named the classes
+        by_model |= set() if is_paper else find_model_labels(dataset)
+        if states_no_val(dataset):
+            uncut += _release_from_split(dataset, problems)
+        if dataset.task == DETECTION != task:
+            _paint_instances(dataset)
+    dataset = merge_datasets(datasets, problems)
     dataset.task = task
     check_class_count(len(dataset.classes), task, dataset.root)
 
-    images.find_duplicates(dataset, problems)
-    if classes is not None:
-        match_classes(dataset, classes, problems)
-    advice.check_coverage(dataset, problems)
+    stated_none = uncut or [sample for sample in dataset.samples if sample in unsplit]
+    history = [] if earlier is None else earlier.recall(dataset.samples, stated_none)
+    relations, left_out = Relations(dataset.samples, history), []
+    if not assigns_sides:
+        left_out = [] if is_paper else leave_out_of_test(relations, by_model, problems)
+    elif uncut or len(datasets) > 1 or not is_paper:
+        left_out = split_for_training(relations, set(uncut), by_model, problems)
+    unused = set(left_out)
+    dataset.samples = [
+        sample
+        for sample in dataset.samples
+        if sample not in unused and (everything or sample.split in needed)
+    ]
+    if assigns_sides:
+        _require_splits(dataset, needed, bool(by_model), everything, problems)
+
+    _validate(dataset, classes, stuff_classes, problems)
     if training:
-        advice.suggest_options(dataset, problems)
-    return dataset, problems.report(checked, others=everything)
+        class_checks.check_names(dataset, problems)
+    return Inspection(dataset, problems.report(checked, others=everything), history, is_paper)
+
+
+def _read(
+    roots: Sequence[PathLike] | PathLike | None,
+    scratch: Path,
+    task: str | None,
+    images: PathLike | None,
+    labels: PathLike | None,
+    *,
+    labels_needed: bool,
+) -> tuple[list[Dataset], Problems]:
+    given = [roots] if isinstance(roots, str | os.PathLike) else list(roots or [])
+    places = list({Path(root).expanduser().resolve(): root for root in given}.values())
+    if len(places) > 1 and (images or labels):
+        raise ConfigError(
+            f"{option('images')} and {option('labels')} are for one dataset. To merge several, "
+            "name each one's folder, or its label file."
+        )
+
+    def read(number: int, root: PathLike | None, task: str | None) -> tuple[Dataset, Problems]:
+        own = scratch / f"dataset_{number}" if number else scratch
+        return read_dataset(
+            root, scratch=own, task=task, images=images, labels=labels, labels_needed=labels_needed
+        )
+
+    found = [read(number, root, task) for number, root in enumerate([*places] or [None])]
+    if task is None and len(tasks := {dataset.task for dataset, _ in found}) > 1:
+        # Objects can train a segmentor. For any other mixture, the reader says what is wrong.
+        shared = SEGMENTATION if SEGMENTATION in tasks else DETECTION
+        found = [read(number, root, shared) for number, root in enumerate(places)]
+        found.sort(key=lambda pair: pair[0].task != shared)
+    datasets = [dataset for dataset, _ in found]
+    problems = Problems(Path(os.path.commonpath([dataset.root for dataset in datasets])))
+    for dataset, own in found:
+        problems.extend(own)
+        check_class_count(len(dataset.classes), task or dataset.task, dataset.root)
+        mark_unlabelled_splits(dataset)
+    samples = [sample for dataset in datasets for sample in dataset.samples]
+    labelled = {sample.split for sample in samples if sample.labelled}
+    for sample in samples:
+        if not sample.labelled and sample.split in labelled:  # in another of the datasets
+            sample.split = UNLABELLED_SPLIT
+    return datasets, problems
+
+
+def _select_splits(
+    datasets: list[Dataset], wanted: Sequence[str], earlier: Split | None
+) -> list[str]:
+    """The datasets' names for the splits that a user asks for.
+
+    A dataset that states no val is tested as a whole, less what the model was trained on.
+    """
+    for dataset in datasets:
+        splits = dataset.splits()
+        whole = VAL if VAL in wanted and TRAIN not in wanted and earlier is not None else None
+        whole = WHOLE if WHOLE in wanted else whole
+        if whole and splits and (states_no_val(dataset) or len(splits) == 1):
+            name, samples = next(iter(splits.items()))
+            dataset.category_ids[whole] = dataset.category_ids.get(name, {})
+            for sample in splits.get(VAL, []):
+                sample.split = UNLABELLED_SPLIT
+            for sample in samples:
+                sample.split = whole
+    present = [name for dataset in datasets for name in dataset.splits()]
+    present = list(dict.fromkeys(present + [VAL] * any(map(states_no_val, datasets))))
+    names = [name if name in present else split_named(name) or name for name in wanted]
+    for asked, name in zip(wanted, names, strict=True):
+        if name not in present:
+            raise DataError(
+                f"{datasets[0].root} has no split called {asked!r}. "
+                f"Choose one with {option('split')}: {', '.join(present)}."
+            )
+    return names
+
+
+def _is_paper_dataset(dataset: Dataset) -> bool:
+    images = _PAPER_DATASETS.get(len(dataset.classes), 0)
+    train = sum(sample.split == TRAIN for sample in dataset.samples) if images else 0
+    return 0.9 * images < train <= images
+
+
+def _clean(dataset: Dataset, checked: list[str], everything: bool, problems: Problems) -> None:
+    """Read the images and masks of the `checked` splits, and repair their labels."""
+    every_sample = dataset.samples
+    if not everything:
+        dataset.samples = [sample for sample in every_sample if sample.split in checked]
+    image_checks.read_images(dataset, problems)
+    if dataset.task == SEGMENTATION:
+        masks.read_masks(dataset, every_sample, problems)
+    elif dataset.task == DETECTION:
+        instances.clean_instances(dataset, problems)
+
+
+def _release_from_split(dataset: Dataset, problems: Problems) -> list[Sample]:
+    """The samples from which val is to be cut. A stated val without labels makes way for it."""
+    splits = dataset.splits()
+    for sample in splits.get(VAL, []):
+        sample.split = UNLABELLED_SPLIT
+    if TRAIN in dataset.category_ids:
+        dataset.category_ids[VAL] = dataset.category_ids[TRAIN]
+    named = defaultdict(
+        list
+    )  # as in `train_1.png` with `test_1.png`, or `imagesTr` with `imagesTs`
+    for sample in splits[TRAIN]:
+        above, name = sample.image.parts[-2], sample.image.name
+        ending = _SHORT_SPLITS.get("".join(words(above)[-1:]))
+        named[ending or (not name[0].isdigit() and split_named(name))].append(sample)
+    for sample in named[VAL] + named[TEST] if named[TRAIN] else ():
+        problems.add(_HELD_OUT, sample)
+    return splits[TRAIN]
 
 
 def _paint_instances(dataset: Dataset) -> None:
-    if not dataset.has_masks and any(sample.instances for sample in dataset.samples):
+    objects = [instance for sample in dataset.samples for instance in sample.instances]
+    if objects and not any(instance.outline for instance in objects):
         raise DataError(
             f"{dataset.root} has boxes ({dataset.format}), but segmentation needs masks or "
             "polygons. Train a detection model on it, such as mask_rcnn_swin_t_coco."
         )
     background = background_of(dataset.classes)
     dataset.classes = [background, *(name for name in dataset.classes if name != background)]
+
+
+def _require_splits(
+    dataset: Dataset, needed: list[str], has_model_labels: bool, lenient: bool, problems: Problems
+) -> None:
+    splits = [name for name, own in dataset.splits().items() if name != TRAIN or own[0].labelled]
+    if TRAIN in needed and TRAIN not in splits:
+        problems.say(
+            ERROR,
+            f"There is no labelled train split{', only ' * bool(splits)}{' and '.join(splits)}",
+            "It can be tested as it is. To train, add labelled images in a folder or file "
+            "whose name has the word `train`.",
+        )
+    elif VAL in needed and VAL not in splits and has_model_labels:
+        problems.say(
+            NOTE if lenient else ERROR,  # `check` is often given one round alone
+            "A model's unedited labels are never used for validation, and there are no others",
+            f"Give the dataset of the earlier round with another {option('data')}.",
+        )
+    elif VAL in needed and VAL not in splits:
+        problems.say(
+            ERROR,
+            "There are too few labelled images to set one aside for validation",
+            "Label at least two different images, on which no earlier run was trained.",
+        )
+
+
+def _validate(
+    dataset: Dataset, classes: Sequence[str] | None, stuff_classes: int | None, problems: Problems
+) -> None:
+    image_checks.settle_pixels(dataset, problems)
+    instances.settle_masks(dataset, problems)
+    if dataset.task == DETECTION:
+        instances.check_crowds(dataset, problems)
+    if dataset.task == DETECTION and stuff_classes:
+        masks.check_stuff_maps(dataset, stuff_classes, problems)
+    else:
+        for sample in dataset.samples:
+            sample.stuff_map = None
+    if classes is not None:
+        match_classes(dataset, classes, problems)
+    class_checks.check_coverage(dataset, problems)
+
+
+def inspect_dataset(folder, **choices):  # type: ignore  # TRANSITIONAL
+    found = inspect_datasets([folder.root], folder.scratch, **choices)
+    return found.dataset, found.problems

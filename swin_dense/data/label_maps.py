@@ -10,7 +10,8 @@ from ..errors import DataError
 from ..images import rle
 from ..images.orientation import turn_pixels
 from ..images.reading import decode
-from .description import MAX_IMAGE_PIXELS, Sample
+from .description import MAX_IMAGE_PIXELS, Instance, Outline, Sample
+from .geometry import box_of, rectangle
 from .mask_content import mask_values
 from .names import BACKGROUND, loose
 
@@ -46,12 +47,20 @@ def label_map_record(sample: Sample, index: Mapping[str, int]) -> dict[str, Any]
     elif sample.labelled:
         # Small objects are painted last, so that none is hidden by the one behind it.
         instances = sorted(sample.instances, key=lambda each: (each.layer, -(each.area or 0)))
-        shapes = [(index.get(instance.name, IGNORE), instance.outline) for instance in instances]
         record["background"] = index.get(background_of(list(index)), IGNORE)
-        record["shapes"] = shapes + [(IGNORE, region.outline) for region in sample.ignored]
+        # A box does not say which of its pixels are the object's, so it is ignored.
+        record["shapes"] = [
+            *((IGNORE, _shape(each)) for each in instances if not each.outline),
+            *((index.get(each.name, IGNORE), each.outline) for each in instances if each.outline),
+            *((IGNORE, _shape(region)) for region in sample.ignored),
+        ]
     if sample.facts and sample.facts.nodata:
         record.setdefault("shapes", []).append((IGNORE, sample.facts.nodata))
     return record
+
+
+def _shape(instance: Instance) -> Outline:
+    return instance.outline or [rectangle(box_of(instance))]
 
 
 def background_of(classes: list[str]) -> str:

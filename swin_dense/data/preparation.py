@@ -3,39 +3,35 @@
 import hashlib
 import json
 import zlib
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ..errors import DataError
-from ..images import read_with_nodata
 from ..outputs import atomic_file, claim_output
 from ..progress import tracked
-from .checks.advice import TypicalSizes, typical_sizes
 from .description import (
     COCO_STUFF_CLASSES,
     DETECTION,
     MAX_DECODED_IMAGES,
     SEGMENTATION,
+    TRAIN,
+    VAL,
     Dataset,
+    PathLike,
     Sample,
-    spread,
 )
-from .folder import Folder, PathLike
-from .inspection import inspect_dataset, paused_collector
-from .label_maps import background_of, label_map_record
-from .problems import ERROR, Problem
+from .inspection import Inspection, inspect_datasets, paused_collector
+from .label_maps import label_map_record
+from .problems import Problem
+from .split_record import Split, entries_of
+from .statistics import Statistics, measure
 from .text import read_bytes
 
 Record = dict[str, Any]
 
 _PATH_KEYS = ("file_name", "stuff_map", "image", "mask")
-_STATISTICS_IMAGES, _STATISTICS_SIDE = 64, 256
 
 
 @dataclass(frozen=True)
@@ -45,6 +41,7 @@ class PreparedSplit:
     images: int
     instances: int
     labelled: bool
+    has_masks: bool  # at least one object has an outline
 
 
 @dataclass(frozen=True)
@@ -55,48 +52,69 @@ class Prepared:
     format: str
     classes: list[str]
     splits: dict[str, PreparedSplit]
-    has_masks: bool  # every instance has one; otherwise none has
+    split: Split  # the earlier one, and the images that are new in train and val
+    statistics: Statistics  # of the first of `splits`
+    is_paper_dataset: bool  # all of COCO, ADE20K or ImageNet
+    has_masks: bool  # at least one object of the first split has an outline
+    partly_outlined: bool  # and others have only a box, and no `segmentation`
     has_stuff_maps: bool
     channels: int
     pixel_type: str  # "uint8", "uint16" or "float32"
-    mean: list[float] | None  # for each channel, in the pixels' units; None for ordinary photos
-    std: list[float] | None
-    class_counts: list[int]  # in the first split: pixels for segmentation, else objects or images
-    sizes: TypicalSizes
     images: str | None  # what `images` and `labels` said, made absolute
     labels: str | None
     fingerprint: str  # of the images and labels, wherever they lie
     problems: list[Problem]  # warnings and notes
 
+    # TRANSITIONAL
+    mean = property(lambda self: self.statistics.mean)
+    std = property(lambda self: self.statistics.std)
+    class_counts = property(lambda self: self.statistics.class_counts)
+    sizes = None
+
 
 @paused_collector()
 def prepare(
-    root: PathLike | None,
+    roots: Sequence[PathLike] | PathLike | None,
     task: str,
     out_dir: PathLike,
     *,
     images: PathLike | None = None,
     labels: PathLike | None = None,
+    unlabelled: str | None = None,
     classes: Sequence[str] | None = None,
     splits: Sequence[str] | None = None,
-    legacy: bool = False,
+    earlier: Split | None = None,
     stuff_classes: int | None = COCO_STUFF_CLASSES,
+    legacy: bool = False,  # TRANSITIONAL
 ) -> Prepared:
-    """Check a dataset, then write `SPLIT.json` to `out_dir`.
+    """Check and merge datasets, then write `SPLIT.json` to `out_dir`.
 
-    `splits` defaults to train and val. With `classes`, a checkpoint's, the labels are matched to
-    those by name and numbered in their order. Raises DataError for whatever would stop the run.
+    Args:
+        unlabelled: "background" or "skip", for the images that have no labels.
+        classes: a checkpoint's. The labels are matched to them by name, and take their order.
+        splits: by default train and val.
+        earlier: the split of the run that is resumed, tested or continued. Its images keep their
+            sides. Unless train is among `splits`, what it trained on is left out, and a dataset
+            that states no val is val as a whole.
+        stuff_classes: None for a model that needs no stuff maps.
 
-    `legacy` is for a run that the first release began: it keeps that release's automatic split and
-    its choice among several readings. `stuff_classes` is None for a model that needs no stuff maps.
+    Raises DataError for whatever would stop the run.
     """
     out = Path(out_dir).absolute()
-    folder = Folder(root, out, images=images, labels=labels, legacy=legacy)
-    dataset, problems = inspect_dataset(
-        folder, task=task, classes=classes, splits=splits, stuff_classes=stuff_classes
+    inspection = inspect_datasets(
+        roots,
+        out,
+        task=task,
+        images=images,
+        labels=labels,
+        unlabelled=unlabelled,
+        classes=classes,
+        splits=splits,
+        earlier=earlier,
+        stuff_classes=stuff_classes,
     )
-    if errors := [problem.message for problem in problems if problem.severity == ERROR]:
-        raise DataError("\n".join([f"{dataset.root} cannot be used as it is.", *errors]))
+    inspection.require_usable()
+    dataset = inspection.dataset
 
     claim_output(out)
     index = {name: position for position, name in enumerate(dataset.classes)}
@@ -110,67 +128,39 @@ def prepare(
             record = label_map_record if task == SEGMENTATION else _class_record
             lists = {"samples": (record(sample, index) for sample in samples)}
         digest.update(_write_lists(file, lists, thorough=len(samples) <= MAX_DECODED_IMAGES))
-        instances = sum(len(sample.instances) for sample in samples)
-        written[name] = PreparedSplit(name, file, len(samples), instances, samples[0].labelled)
+        outlined = [bool(each.outline) for sample in samples for each in sample.instances]
+        written[name] = PreparedSplit(
+            name, file, len(samples), len(outlined), samples[0].labelled, any(outlined)
+        )
 
-    first = next(iter(by_split.values()))
-    mean, std = _channel_statistics(dataset, first)
+    first, location = next(iter(by_split.values())), dataset.location
+    has_bare_boxes = not all(o.outline for sample in dataset.samples for o in sample.instances)
     return Prepared(
         task=task,
         format=dataset.format,
         classes=dataset.classes,
         splits=written,
+        split=_grown_split(inspection),
+        statistics=measure(dataset, first),
+        is_paper_dataset=inspection.is_paper_dataset,
         has_masks=dataset.has_masks,
+        partly_outlined=dataset.has_masks and has_bare_boxes,
         has_stuff_maps=all(sample.stuff_map for sample in first),
         channels=dataset.channels,
         pixel_type=dataset.pixel_type,
-        mean=mean,
-        std=std,
-        class_counts=_class_counts(dataset, first),
-        sizes=typical_sizes(dataset),
-        images=str(folder.images_path) if images else None,
-        labels=str(folder.labels_path) if labels else None,
+        images=str(location.images) if images else None,
+        labels=str(location.labels) if labels else None,
         fingerprint=digest.hexdigest()[:16],
-        problems=problems,
+        problems=inspection.problems,
     )
 
 
-def _channel_statistics(
-    dataset: Dataset, samples: list[Sample]
-) -> tuple[list[float], list[float]] | tuple[None, None]:
-    """Each channel's mean and standard deviation, from a grid of pixels in evenly spread images."""
-    if (dataset.channels, dataset.pixel_type) == (3, "uint8"):
-        return None, None
-    grids = []
-    for sample in spread(samples, _STATISTICS_IMAGES):
-        image, nodata = read_with_nodata(sample.image, dataset.channels)
-        step = max(1, max(image.shape[:2]) // _STATISTICS_SIDE)
-        grid = image[::step, ::step]
-        valid = np.ones(grid.shape[:2], bool) if nodata is None else ~nodata[::step, ::step]
-        grids.append(grid[valid])
-    channels = np.concatenate(grids).T
-    if not channels.size:
-        raise DataError(f"The images in {dataset.root} are no-data everywhere. Check their tag.")
-    mean = [float(channel.mean(dtype=np.float64)) for channel in channels]
-    std = [float(channel.std(dtype=np.float64)) or 1.0 for channel in channels]
-    return mean, std
-
-
-def _class_counts(dataset: Dataset, samples: list[Sample]) -> list[int]:
-    counts: Counter[str | None] = Counter()
-    background = background_of(dataset.classes)
-    for sample in samples:
-        if dataset.task != SEGMENTATION:
-            counts.update([sample.label, *(o.name for o in sample.instances if not o.crowd)])
-        elif sample.mask:
-            for value, pixels in sample.mask.pixels.items():
-                counts[sample.mask.names[value]] += pixels
-        else:  # by the objects' areas, which count an overlap twice
-            areas = [(each.name, round(each.area or 0)) for each in sample.instances]
-            rest = sample.size[0] * sample.size[1] - sum(area for _, area in areas)
-            for name, area in [*areas, (background, max(rest, 0))]:
-                counts[name] += area
-    return [counts[name] for name in dataset.classes]
+def _grown_split(inspection: Inspection) -> Split:
+    """The paper's datasets are not listed: ImageNet's names would add 100 MB to a checkpoint."""
+    samples = [sample for sample in inspection.dataset.samples if sample.split in (TRAIN, VAL)]
+    known = {(entry.content_hash, entry.side) for entry in inspection.earlier}
+    entries = [] if inspection.is_paper_dataset else entries_of(samples)
+    return Split(inspection.earlier + [e for e in entries if (e.content_hash, e.side) not in known])
 
 
 def _class_record(sample: Sample, index: Mapping[str, int]) -> Record:
@@ -185,7 +175,7 @@ def _coco_lists(dataset: Dataset, split: str, samples: list[Sample]) -> dict[str
     spare = count(max(stated.values(), default=0) + 1)
     category_ids = {n: stated[n] if n in stated else next(spare) for n in dataset.classes}
     image_ids = [sample.id for sample in samples]
-    if None in image_ids or len(set(image_ids)) < len(samples):
+    if None in image_ids or len({*map(type, image_ids)}) > 1 or len(set(image_ids)) < len(samples):
         image_ids = list(range(1, len(samples) + 1))
 
     def images() -> Iterator[Record]:
@@ -207,7 +197,7 @@ def _coco_lists(dataset: Dataset, split: str, samples: list[Sample]) -> dict[str
                     area=instance.area,
                     iscrowd=int(instance.crowd),
                 )
-                if dataset.has_masks:
+                if instance.outline:
                     annotation["segmentation"] = instance.outline
                 yield annotation
 

@@ -28,7 +28,6 @@ def draw_labels(dataset: Dataset, out: Path, limit: int) -> int:
     """Write `out/SPLIT/NAME.jpg` for up to `limit` images a split, and return how many."""
     claim_output(out)
     own = OwnFiles(out, "check")
-    unrecorded = [entry.name for entry in out.glob(".swin-dense-*")] == [OUTPUT_MARKER]
     own.remove_all()
     index = {name: position for position, name in enumerate(dataset.classes)}
     drawn = 0
@@ -44,8 +43,6 @@ def draw_labels(dataset: Dataset, out: Path, limit: int) -> int:
             names[stem.casefold()] += 1
             repeat = f"~{names[stem.casefold()]}" if names[stem.casefold()] > 1 else ""
             name = f"{split}/{stem}{repeat}.jpg"
-            if unrecorded:  # pictures from a version that kept no checksums
-                own.adopt([name])
             with own.writing(name) as partial:
                 picture.save(partial, "JPEG", quality=90)
             drawn += 1

@@ -18,14 +18,13 @@ class Kind:
     severity: str
     summary: str
     remedy: str = ""
-    option: str | None = None  # the training option that answers it
-    value: int = True  # the least value of that option that does
 
 
 @dataclass(frozen=True)
 class Problem(Kind):
     """All cases of one kind."""
 
+    option = None  # TRANSITIONAL
     count: int = 1
     examples: list[str] = field(default_factory=list)
 
@@ -71,6 +70,14 @@ class Problems:
     def say(self, severity: str, summary: str, remedy: str = "") -> None:
         """Record a problem of the dataset as a whole."""
         self.add(Kind(severity, summary, remedy))
+
+    @property
+    def has_errors(self) -> bool:
+        return any(kind.severity == ERROR for kind in self._cases)
+
+    def extend(self, other: "Problems") -> None:
+        for kind, cases in other._cases.items():
+            self._cases.setdefault(kind, []).extend(cases)
 
     def report(self, needed: Collection[str], *, others: bool) -> list[Problem]:
         """The problems, worst first.

@@ -1,296 +1,294 @@
-"""Which image belongs to which split."""
+"""Which image is trained on and which is scored. Twins share a side, which they keep for good."""
 
-import hashlib
-import math
-import re
-from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice
-from os.path import commonprefix
+from functools import cached_property
 
-from ..errors import DataError
 from ..messages import option
-from .description import CLASSIFICATION, TEST, TRAIN, VAL, Dataset, Sample
-from .names import fold, split_named, words
+from . import twins
+from .description import TRAIN, VAL, Sample
 from .problems import ERROR, NOTE, WARNING, Kind, Problems
+from .split_record import SplitEntry
+from .val_choice import Group, choose_val, learned_classes
 
-VAL_SHARE = 0.2
 WHOLE = "all"
+_LEAST_TRAIN_LEFT = 0.25  # of a stated train, once val's twins have left it
 
-# How slicing and augmenting tools end a file's name, after the name of the photo.
-_PIECE = re.compile(
-    r"(?:__[\d.]+__\d+___\d+"  # DOTA's tools
-    r"|(?:[-_](?:tile|patch|crop|slice|chip|aug|augmented|rot|rotated)(?:[-_]?\d+)+)+"
-    r"|[-_](?:x|r|row)[-_]?\d+[-_]?(?:y|c|col)[-_]?\d+|[-_](?:y|c|col)[-_]?\d+[-_]?(?:x|r|row)[-_]?\d+"
-    r"|[-_](?:[hv]?flip|flipped))$"
+_TWINS = "copies, slices of one photo or frames of one video"
+_LEAVES_TRAIN = Kind(
+    WARNING, f"Images that leave train, as they have twins in val ({_TWINS})", "Val stays as it is."
 )
-_CORNERS = re.compile(r"_(\d+)_(\d+)_(\d+)_(\d+)$")  # SAHI's x0, y0, x1, y1
-_GRID = re.compile(r"[-_](\d+)[-_](\d+)$")
-_LEAST_STRIDE = 16  # pixels
-_LONGEST_STRIP = 8  # slices in a single row or column
-_MOST_TRIES = 40  # photos that are tried for each class that a side lacks
-
-_ON_BOTH_SIDES = Kind(
+_LEAVES_VAL = Kind(WARNING, "Images that leave val, as an earlier run was trained on their twins")
+_KEEPS_SIDE = Kind(NOTE, "Images that keep the side that they had in the earlier run")
+_MODELS_IN_TRAIN = Kind(NOTE, "Images with a model's unedited labels, which are never in val")
+_TRAINED_ON = Kind(
+    WARNING, f"Images that are not scored, as the model was trained on them or twins ({_TWINS})"
+)
+_MODELS_NOT_SCORED = Kind(WARNING, "Images that are not scored, as a model made their labels")
+_TWIN_IN_TRAIN = Kind(
     WARNING,
-    "Images named as slices or copies of a photo that is also in train, which flatters the scores",
-    "Keep all pieces of a photo in one split.",
+    f"Images outside train and val that have twins in train ({_TWINS})",
+    "`test` skips them.",
 )
-_SHORT_SPLITS = {"tr": TRAIN, "ts": TEST, "te": TEST}
-_HELD_OUT = Kind(
+_ONE_PHOTO = Kind(
     WARNING,
-    "Images whose names suggest a val or test split, and which are mixed with train",
-    "To hold them out, move them into a folder called val or test, or list them in val.txt.",
+    "Each class is in one photo or video only, so train and val get different parts of it",
+    "The scores will flatter. Add other photos or videos.",
+)
+_ONE_PICTURE = Kind(
+    WARNING, "Val's images are copies of those in train, so the scores say nothing of new images"
 )
 
 
-def mark_unlabelled_splits(dataset: Dataset) -> None:
-    """A split in which no image has a label can be predicted, but not scored."""
-    for name, samples in dataset.splits().items():
-        labelled = any(sample.instances or sample.mask or sample.label for sample in samples)
-        if not labelled and name != TRAIN:
-            for sample in samples:
-                sample.labelled = False
+@dataclass
+class Relations:
+    """How `samples` are related to each other and to the images of an `earlier` run.
 
+    Positions count the samples first, and then the earlier entries.
+    """
 
-def lacks_val(dataset: Dataset) -> bool:
-    splits = dataset.splits()
-    return TRAIN in splits and not (VAL in splits and splits[VAL][0].labelled)
+    samples: Sequence[Sample]
+    earlier: Sequence[SplitEntry]
 
+    @cached_property
+    def names(self) -> list[str]:
+        return twins.photo_names(self.samples)
 
-def make_val(dataset: Dataset, problems: Problems, *, legacy: bool = False) -> None:
-    """Move about a fifth of train to val, chosen by file name."""
-    splits = dataset.splits()
-    train = splits.get(TRAIN, [])
-    by_class = dataset.task == CLASSIFICATION
-    val = _legacy_val(train, by_class) if legacy else _choose_val(train, problems)
-    if not val:
-        if train:
-            summary = "There are too few labelled images to set one aside for validation"
-            problems.say(ERROR, summary, "Label at least two different images.")
-        return
-    _note_held_out_names(train, problems)
-    for sample in splits.get(VAL, []):
-        sample.split = "unlabelled"
-    for sample in val:
-        sample.split = VAL
-    if TRAIN in dataset.category_ids:
-        dataset.category_ids[VAL] = dataset.category_ids[TRAIN]
-    problems.say(
-        NOTE,
-        f"There is no labelled validation split, so {len(val):,} of the {len(train):,} images "
-        "were set aside as val, chosen by file name: the same ones on every run",
-    )
+    @cached_property
+    def _similar(self) -> tuple[list[twins.Link], list[twins.Link]]:
+        known = [*(sample.facts for sample in self.samples if sample.facts), *self.earlier]
+        hashes, looks = [each.content_hash for each in known], [each.appearance for each in known]
+        return twins.similar_pictures(hashes, looks)
 
+    @property
+    def copies(self) -> list[twins.Link]:
+        return self._similar[0]
 
-def _note_held_out_names(train: list[Sample], problems: Problems) -> None:
-    """As in `train_1.png` with `test_1.png`, or `imagesTr` with `imagesTs`."""
-    named = defaultdict(list)
-    for sample in train:
-        above, name = sample.image.parent.name, sample.image.stem
-        ending = _SHORT_SPLITS.get("".join(words(above)[-1:]))
-        named[ending or (not name[0].isdigit() and split_named(name))].append(sample)
-    for sample in named[VAL] + named[TEST] if named[TRAIN] else ():
-        problems.add(_HELD_OUT, sample)
+    @property
+    def scenes(self) -> list[twins.Link]:
+        return self._similar[1]
 
-
-def require_train(dataset: Dataset, problems: Problems) -> None:
-    splits = [name for name, own in dataset.splits().items() if name != TRAIN or own[0].labelled]
-    if TRAIN not in splits:
-        problems.say(
-            ERROR,
-            f"There is no labelled train split, only {' and '.join(splits)}",
-            "It can be tested as it is. To train, add labelled images in a folder or file "
-            "whose name has the word `train`.",
-        )
-
-
-def select_splits(dataset: Dataset, wanted: Sequence[str]) -> list[str]:
-    """The dataset's names for the splits that a user asks for. `all` is one that was never cut."""
-    present = list(dataset.splits())
-    if WHOLE in wanted and (lacks_val(dataset) or len(present) == 1):
-        dataset.category_ids[WHOLE] = dataset.category_ids.get(present[0], {})
-        for sample in dataset.splits()[present[0]]:
-            sample.split = WHOLE
-    present = list(dict.fromkeys([*dataset.splits(), *([VAL] if lacks_val(dataset) else [])]))
-    names = [name if name in present else split_named(name) or name for name in wanted]
-    for asked, name in zip(wanted, names, strict=True):
-        if name not in present:
-            raise DataError(
-                f"{dataset.root} has no split called {asked!r}. "
-                f"Choose one with {option('split')}: {', '.join(present)}."
+    def twin_links(self, *, whole: bool = True) -> list[twins.Link]:
+        """Unless `whole`, a photo's slices and a video's stretches are independent."""
+        names = self.names if whole else twins.photo_names(self.samples, slices=False)
+        pieces = twins.pieces_of_photos(self.samples, names)
+        # Datasets reuse names, so an image that is no longer there must look alike as well.
+        absent = (
+            (one, other)
+            for one, other in self.scenes
+            if one < len(self.samples) <= other
+            and twins.are_of_one_video(
+                self.samples[one].image.name, self.earlier[other - len(self.samples)].file
             )
-    return names
+        )
+        return [*self.copies, *pieces, *twins.frames_of_videos(self.samples, whole=whole), *absent]
+
+    def groups(self, links: Iterable[twins.Link]) -> list[tuple[list[int], set[str]]]:
+        """The positions of each group's samples, and the sides that the group had earlier."""
+        leaders = twins.connected_groups(len(self.samples) + len(self.earlier), links)
+        members, sides = defaultdict(list), defaultdict(set)
+        for position, leader in enumerate(leaders[: len(self.samples)]):
+            members[leader].append(position)
+        for entry, leader in zip(self.earlier, leaders[len(self.samples) :], strict=True):
+            sides[leader].add(entry.side)
+        return [(positions, sides.get(leader, set())) for leader, positions in members.items()]
+
+    @cached_property
+    def kept_sides(self) -> dict[Sample, str | None]:
+        """The earlier side of each image that had one. None for val's copies of trained images."""
+        if not self.earlier:
+            return {}
+        by_content = defaultdict(list)
+        for entry in self.earlier:
+            by_content[entry.content_hash].append(entry)
+        kept: dict[Sample, str | None] = {}
+        for positions, sides in self.groups(self.copies):
+            for sample in (self.samples[position] for position in positions if sides):
+                same = by_content.get(sample.facts.content_hash if sample.facts else "?", [])
+                path = sample.image.as_posix()
+                named = [entry for entry in same if path.endswith(f"/{entry.file}")]
+                if own := {entry.side for entry in named or same}:
+                    kept[sample] = TRAIN if TRAIN in own else None if TRAIN in sides else VAL
+        return kept
 
 
-def find_leaks(dataset: Dataset, problems: Problems) -> None:
-    """In splits that the dataset states. Names that all share one beginning say nothing."""
-    photos = _photo_names(dataset.samples)
-    pieces = {s: name for s, name in photos.items() if name != fold(s.image.stem)}
-    trained = {name for sample, name in pieces.items() if sample.split == TRAIN}
-    for sample, name in pieces.items() if len(trained) > 1 else ():
-        if sample.split != TRAIN and name in trained and _plain_name(sample) != name:
-            problems.add(_ON_BOTH_SIDES, sample)
+def split_for_training(
+    relations: Relations,
+    uncut: Collection[Sample],
+    by_model: Collection[Sample],
+    problems: Problems,
+) -> list[Sample]:
+    """Put the samples of train and val on their sides, and return those that get none.
+
+    `uncut` are those whose dataset states no val, and `by_model` have a model's unedited labels.
+    """
+    samples = relations.samples
+    groups = relations.groups(relations.twin_links())
+    used = [[n for n in positions if samples[n].split in (TRAIN, VAL)] for positions, _ in groups]
+    whole = _has_a_class_in_two([samples[n] for n in positions] for positions in used)
+    links = relations.twin_links(whole=False) if not whole else None
+    if links is not None and len(parts := relations.groups(links)) > len(groups):
+        problems.add(_ONE_PHOTO)
+        groups = parts
+    sides = _assign(relations, groups, uncut, by_model)
+
+    stated = [sample for sample in sides if sample.split == TRAIN]
+    left = sum(sides[sample] is not None for sample in stated)
+    has_lost_val = VAL not in sides.values() and any(sample.split == VAL for sample in sides)
+    if left < _LEAST_TRAIN_LEFT * len(stated) or has_lost_val:
+        sides, uncut = _assign(relations, groups, set(sides), by_model), set(sides)
+        if VAL in sides.values():
+            problems.say(
+                WARNING,
+                f"Most of train has twins in val ({_TWINS}), so the stated split is not used"
+                if not has_lost_val
+                else "None of the stated val can be scored fairly, so the stated split is not used",
+            )
+    if VAL not in sides.values() and len(sides) > 1 and _is_one_picture(relations, sides):
+        problems.add(_ONE_PICTURE)
+        has_val = any(sample.split == VAL for sample in sides)
+        sides = {s: s.split if has_val else TRAIN if n % 5 else VAL for n, s in enumerate(sides)}
+        sides.update(dict.fromkeys(sides.keys() & by_model, TRAIN))
+
+    _report(relations, groups, sides, uncut, by_model, problems)
+    for sample, side in sides.items():
+        sample.split = side or sample.split
+    return [sample for sample, side in sides.items() if side is None]
 
 
-def _plain_name(sample: Sample) -> str:
-    """Roboflow names the augmented copies of a photo NAME.rf.HASH."""
-    return fold(sample.image.stem).partition(".rf.")[0]
+def _has_a_class_in_two(groups: Iterable[list[Sample]]) -> bool:
+    seen: set[str] = set()
+    for group in groups:
+        if seen & (shown := learned_classes(group)):
+            return True
+        seen |= shown
+    return False
 
 
-def _photo_names(samples: list[Sample]) -> dict[Sample, str]:
-    """For each image, the name of the photo that it was cut or copied from."""
-    names, grids = {}, defaultdict(list)
-    for sample in samples:
-        name = names[sample] = _plain_name(sample)
-        if "_" not in name and "-" not in name:
-            continue
-        name = re.sub(r"_(jpe?g|png|tiff?)$", "", name)  # Roboflow again
-        piece = _PIECE.search(name)
-        if not piece and (corners := _CORNERS.search(name)):
-            x0, y0, x1, y1 = map(int, corners.groups())
-            piece = corners if x0 < x1 and y0 < y1 else None
-        if piece:
-            names[sample] = name[: piece.start()] or name
-        elif cell := _GRID.search(name):
-            grids[name[: cell.start()]].append((sample, int(cell[1]), int(cell[2])))
-    for name, cells in grids.items():
-        # Two numbers are a place in a photo if they fill most of a grid, or are pixel offsets.
-        rows, columns = {cell[1] for cell in cells}, {cell[2] for cell in cells}
-        fills = max(min(rows), min(columns)) <= 1 and len(cells) > len(rows) * len(columns) / 2
-        if min(len(rows), len(columns)) == 1 and len(cells) > _LONGEST_STRIP:
-            continue  # numbered images with one ending, such as nnU-Net's `case_007_0000`
-        if len(cells) > 1 and (fills or math.gcd(*rows, *columns) >= _LEAST_STRIDE):
-            names.update((sample, name) for sample, _, _ in cells)
-    return names
+def _is_one_picture(relations: Relations, samples: Collection[Sample]) -> bool:
+    groups = relations.groups(relations.copies)
+    return sum(any(relations.samples[n] in samples for n in group) for group, _ in groups) == 1
 
 
-def _rank(name: str) -> float:
-    """A number in [0, 1) that depends on the name alone, so new images move no others."""
-    digest = hashlib.sha256(name.encode(errors="replace")).digest()
-    return int.from_bytes(digest[:6], "big") / 2**48
+def _assign(
+    relations: Relations,
+    groups: list[tuple[list[int], set[str]]],
+    uncut: Collection[Sample],
+    by_model: Collection[Sample],
+) -> dict[Sample, str | None]:
+    """Each sample's side, or None if it can have neither."""
+    samples, kept = relations.samples, relations.kept_sides
+    sides: dict[Sample, str | None] = {}
+    undecided: list[int] = []
+    for positions, earlier_sides in groups:
+        positions = [n for n in positions if samples[n].split in (TRAIN, VAL)]
+        new = [samples[n] for n in positions if samples[n] not in kept]
+        stated = {s.split for s in new if s not in uncut and s not in by_model}
+        if TRAIN in earlier_sides:
+            sides.update({s: TRAIN if s.split == TRAIN or s in uncut else None for s in new})
+        elif VAL in earlier_sides or VAL in stated:
+            # Another dataset's twins do not join a stated val, which would count them twice.
+            joins = not any(samples[n].split == VAL and samples[n] not in uncut for n in positions)
+            for sample in new:
+                is_val = joins if sample in uncut else sample.split == VAL
+                sides[sample] = VAL if is_val and sample not in by_model else None
+        elif stated or any(sample in by_model for sample in new):
+            sides.update(dict.fromkeys(new, TRAIN))
+        else:
+            undecided += positions
+    for sample, side in kept.items():
+        if sample.split in (TRAIN, VAL):
+            sides[sample] = None if side == VAL and sample in by_model else side
+    if undecided:
+        sides.update(_cut(relations, groups, set(undecided), sides))
+    return {sample: sides[sample] for sample in samples if sample in sides}
 
 
-@dataclass(eq=False)
-class _Photo:
-    samples: list[Sample]
-    classes: list[str | None]  # None: every photo, so that neither side is empty
-    in_val: bool
+def _cut(
+    relations: Relations,
+    groups: list[tuple[list[int], set[str]]],
+    undecided: set[int],
+    decided: dict[Sample, str | None],
+) -> dict[Sample, str]:
+    """Sides for the images that nothing binds. Near views of one scene stay together too."""
+    samples = relations.samples
+    links = [(positions[0], other) for positions, _ in groups for other in positions[1:]]
+    fixed = [
+        Group([sample for sample, side in decided.items() if side == each], "", each == VAL)
+        for each in (TRAIN, VAL)
+    ]
+    for scenes in (relations.scenes, []):  # a small dataset may be a single scene
+        sides: dict[Sample, str] = {}
+        free = []
+        for positions, earlier_sides in relations.groups([*links, *scenes]):
+            own = [n for n in positions if n in undecided]
+            taken = earlier_sides | {decided.get(samples[n]) for n in positions} - {None}
+            if own and taken:
+                sides.update({samples[n]: TRAIN if TRAIN in taken else VAL for n in own})
+            elif own:
+                free.append(Group([samples[n] for n in own], min(relations.names[n] for n in own)))
+        val = choose_val(free, [group for group in fixed if group.samples])
+        sides.update({s: VAL if s in val else TRAIN for group in free for s in group.samples})
+        if {TRAIN, VAL} <= {*sides.values(), *decided.values()}:
+            break
+    return sides
 
 
-class _Sides:
-    """Photos on two sides, and what it costs that a side lacks a class."""
-
-    def __init__(self, photos: list[_Photo]) -> None:
-        self.showing: dict[str | None, list[_Photo]] = defaultdict(list)
-        for photo in photos:
-            for name in photo.classes:
-                self.showing[name].append(photo)
-        self._in_val = Counter(name for photo in photos if photo.in_val for name in photo.classes)
-
-    def cost(self, name: str | None) -> int:
-        """A class that cannot be learned is worse than one that cannot be scored."""
-        total, in_val = len(self.showing[name]), self._in_val[name]
-        cost = 1000 if in_val == total else int(in_val == 0 and total > 1)
-        return cost if name else 10**7 * bool(cost)
-
-    def move(self, photo: _Photo) -> int:
-        """Put a photo on the other side, and return the change in cost."""
-        before = sum(map(self.cost, photo.classes))
-        photo.in_val = not photo.in_val
-        for name in photo.classes:
-            self._in_val[name] += 1 if photo.in_val else -1
-        return sum(map(self.cost, photo.classes)) - before
-
-    def improve(self, name: str | None, moves: int, so_far: int = 0) -> bool:
-        """Lower the cost by moving a photo of this class, and others to make up for that."""
-        for photo in islice(self.showing[name], _MOST_TRIES if so_far == 0 else _MOST_TRIES // 8):
-            change = so_far + self.move(photo)
-            harmed = next((other for other in photo.classes if self.cost(other)), name)
-            if change < 0 or (
-                moves > 1 and self.cost(harmed) and self.improve(harmed, moves - 1, change)
-            ):
-                return True
-            self.move(photo)
-        return False
-
-
-def _choose_val(samples: list[Sample], problems: Problems) -> list[Sample]:
-    photos = _photos(samples, problems)
-    if len(photos) < 2:
-        return []
-    sides = _Sides(photos)
-    rarest_first = sorted(sides.showing, key=lambda name: (len(sides.showing[name]), name or ""))
-    for moves in (1, 3):
-        while sum(sides.improve(name, moves) for name in rarest_first if sides.cost(name)):
-            pass
-    # In a small dataset chance, or the rare classes, may have taken far more than a fifth.
-    size = sum(len(photo.samples) for photo in photos if photo.in_val)
-    for photo in reversed(photos):
-        if photo.in_val and size > len(samples) / 3:
-            if sides.move(photo) > 0:
-                sides.move(photo)
-            else:
-                size -= len(photo.samples)
-    return [sample for photo in photos if photo.in_val for sample in photo.samples]
-
-
-def _photos(samples: list[Sample], problems: Problems) -> list[_Photo]:
-    """The images grouped by the photo that they show, in the order of their ranks."""
-    names = _photo_names(samples)
-    shown = {(name, each) for sample, name in names.items() for each in _learned(sample)}
-    is_hopeless = len(shown) == len({each for _, each in shown})  # no class is in two photos
-    if is_hopeless and len(set(names.values())) < len(set(map(_plain_name, samples))):
+def _report(
+    relations: Relations,
+    groups: list[tuple[list[int], set[str]]],
+    sides: dict[Sample, str | None],
+    uncut: Collection[Sample],
+    by_model: Collection[Sample],
+    problems: Problems,
+) -> None:
+    kept = relations.kept_sides
+    for positions, _ in groups:
+        group = [relations.samples[n] for n in positions]
+        for sample in group:
+            twin = next((s for s in group if sides.get(s) in (TRAIN, VAL)), None)
+            detail = f"a twin of {twin.image}" if twin and sides.get(sample) is None else ""
+            if sample not in sides:
+                if any(sides.get(other) == TRAIN for other in group):
+                    problems.add(_TWIN_IN_TRAIN, sample, detail)
+            elif sides[sample] is None:
+                is_train = sample.split == TRAIN and sample not in kept
+                problems.add(_LEAVES_TRAIN if is_train else _LEAVES_VAL, sample, detail)
+            elif sample in by_model:
+                problems.add(_MODELS_IN_TRAIN, sample)
+            elif sides[sample] != sample.split and sample not in uncut:
+                problems.add(_KEEPS_SIDE, sample, f"stays in {sides[sample]}")
+    new = [side for sample, side in sides.items() if sample in uncut and sample not in kept]
+    if kept:
+        summary = f"{len(kept):,} images have the side that they had in the earlier run"
+        problems.say(NOTE, summary)
+    if VAL in new:
         problems.say(
-            WARNING,
-            "The images are named as pieces of one photo for each class, which train and val share",
-            "If they are, the scores will flatter: add other photos, or a val split of your own.",
+            NOTE,
+            f"No validation split is stated for {len(new):,} images, so {new.count(VAL):,} of them "
+            "were set aside as val, each with its twins",
         )
-        names = {sample: _plain_name(sample) for sample in samples}
-    groups = defaultdict(list)
-    for sample, name in names.items():
-        # Whole images of one name in two folders are two photos.
-        groups[name, sample.image.parent if name == fold(sample.image.stem) else None].append(
-            sample
-        )
-    cut = {name for name, parent in groups if parent is None}
-    for name, parent in [key for key in groups if key[1] and key[0] in cut]:
-        groups[name, None] += groups.pop((name, parent))  # the photo itself, beside its pieces
-    repeated = Counter(name for name, _ in groups)
-    depth = len(commonprefix([parent.parts for _, parent in groups if parent]))  # noqa: RUF071 (parts)
-    ranked = []
-    for (name, parent), group in groups.items():
-        rank = _rank(f"{parent.parts[depth:]}{name}" if parent and repeated[name] > 1 else name)
-        classes = {each for sample in group for each in _learned(sample)}
-        ranked.append((rank, _Photo(group, [None, *sorted(classes)], rank < VAL_SHARE)))
-    return [photo for _, photo in sorted(ranked, key=lambda pair: pair[0])]
 
 
-def _learned(sample: Sample) -> list[str]:
-    if sample.instances:
-        return [instance.name for instance in sample.instances if not instance.crowd]
-    return sample.class_names()
-
-
-def _legacy_val(samples: list[Sample], by_class: bool) -> list[Sample]:
-    """The first release's choice. Its runs are resumed and scored on it, so it must not change."""
-    ranks = {sample: _rank(_plain_name(sample)) for sample in samples}
-    groups = defaultdict(list)
-    for sample in samples:
-        groups[sample.label if by_class else None].append(sample)
-    val = []
-    for group in groups.values():
-        # Each side needs an image that shows something.
-        showing = {ranks[sample] for sample in group if sample.instances}
-        order = sorted(showing if len(showing) > 1 else {ranks[sample] for sample in group})
-        if len(order) == 1:
-            val += group[1::5] if len({sample.image for sample in group}) > 1 else []
-            continue
-        kept = showing if len(showing) == 1 else {order[-1]}
-        first = next(rank for rank in order if rank not in kept)
-        val += [
-            sample
-            for sample in group
-            if ranks[sample] == first or (ranks[sample] < VAL_SHARE and ranks[sample] not in kept)
-        ]
-    return val
+def leave_out_of_test(
+    relations: Relations, by_model: Collection[Sample], problems: Problems
+) -> list[Sample]:
+    """The samples that would flatter a model with this history. What it validated on stays."""
+    kept, unfair = relations.kept_sides, []
+    for positions, sides in relations.groups(relations.twin_links() if relations.earlier else []):
+        for sample in (relations.samples[n] for n in positions):
+            if sample.labelled and TRAIN in sides and kept.get(sample) != VAL:
+                unfair.append((_TRAINED_ON, sample))
+            elif sample in by_model:
+                unfair.append((_MODELS_NOT_SCORED, sample))
+    if len(unfair) == len(relations.samples) and None in kept.values():
+        problems.add(_ONE_PICTURE)  # of which training has warned
+        unfair = [(kind, sample) for kind, sample in unfair if kept.get(sample, TRAIN)]
+    for kind, sample in unfair:
+        problems.add(kind, sample)
+    if len(unfair) == len(relations.samples) > 0:
+        trained = f"To score what it was trained on, give {option('split', TRAIN)}."
+        remedy = trained if unfair[0][0] == _TRAINED_ON else "Correct the labels first."
+        problems.say(ERROR, f"{unfair[0][0].summary}: all {len(unfair):,}", remedy)
+    return [sample for _, sample in unfair]

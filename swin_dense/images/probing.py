@@ -10,8 +10,8 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from . import rle
 from .channels import has_opaque_alpha
-from .nodata import untagged_marker
-from .orientation import swaps_axes
+from .fingerprints import SOURCE_SIDE, Appearance, content_hash, shrink
+from .orientation import swaps_axes, turn_pixels
 from .reading import (
     decode,
     is_deep_png,
@@ -33,11 +33,11 @@ class ImageFacts:
     orientation: int
     channels: int
     pixel_type: str
-    opaque_last_channel: bool = False
-    transparent: bool = False
+    content_hash: str
+    appearance: Appearance | None = None  # None unless the probe was thorough
+    ends_in_alpha: bool = False  # the last of `channels` is a TIFF's alpha, or opaque everywhere
     nodata: rle.Rle | None = None  # upright
-    untagged_marker: int | None = None
-    cut_out: bool = False  # the last of two or four channels is only transparent or opaque
+    cut_out: bool = False  # a last channel that is not declared as alpha looks like one
     pages: int = 1
     unread_pages: int = 0
 
@@ -49,22 +49,21 @@ def probe_image(path: Path, max_pixels: int, *, thorough: bool) -> ImageFacts:
     not decoded.
     """
     with naming_faults(path):
-        facts = None if is_tiff(path) else _probe_ordinary(path, max_pixels, thorough)
-    if facts:
-        return facts
+        if not is_tiff(path) and (facts := _probe_ordinary(path, max_pixels, thorough)):
+            return facts
+        digest = content_hash(path)
     stored = decode(path, max_pixels)
-    (pixels, nodata), alpha = upright_pixels(stored), stored.alpha
-    height, width, channels = pixels.shape
+    pixels, nodata = upright_pixels(stored)
     return ImageFacts(
-        width,
-        height,
+        pixels.shape[1],
+        pixels.shape[0],
         stored.orientation,
-        channels=channels,
+        channels=pixels.shape[2] + stored.ends_in_alpha,
         pixel_type=pixels.dtype.name,
-        opaque_last_channel=has_opaque_alpha(pixels),
-        transparent=alpha is not None and bool(alpha.min() < np.iinfo(alpha.dtype).max),
+        content_hash=digest,
+        appearance=Appearance.of_pixels(pixels) if thorough else None,
+        ends_in_alpha=stored.ends_in_alpha or has_opaque_alpha(pixels),
         nodata=None if nodata is None else rle.encode(nodata),
-        untagged_marker=untagged_marker(pixels),
         cut_out=_is_cut_out(pixels),
         pages=stored.pages,
         unread_pages=stored.unread_pages,
@@ -79,15 +78,19 @@ def _is_cut_out(pixels: np.ndarray) -> bool:
 
 
 def _probe_ordinary(path: Path, max_pixels: int, thorough: bool) -> ImageFacts | None:
+    """None for a file that must be decoded in full."""
+    appearance = None
     with open_header(path, max_pixels) as image:
-        if image.mode not in ("L", "RGB"):
+        if image.mode not in ("L", "RGB") or "transparency" in image.info:
             return None
         (width, height), channels = image.size, len(image.mode)
         if image.format in ("JPEG", "MPO"):
             orientation = orientation_of(image) if image.info.keys() & _ORIENTED_BY else 1
             if thorough or not _ends_as_jpeg(image):
-                image.draft(None, (1, 1))  # every coefficient is read, at an eighth of the size
-                image.load()
+                # Every coefficient is read, at down to an eighth of the size.
+                _, box = image.draft(None, (2 * SOURCE_SIDE,) * 2) or (None, None)
+                small = turn_pixels(np.asarray(shrink(image, box)), orientation)
+                appearance = Appearance.of_shrunk(Image.fromarray(small), min(width, height))
         elif image.format == "PNG" and not thorough and not is_deep_png(path):
             if b"eXIf" in (content := path.read_bytes()) or b"Raw profile type exif" in content:
                 return None
@@ -95,14 +98,12 @@ def _probe_ordinary(path: Path, max_pixels: int, thorough: bool) -> ImageFacts |
             orientation = 1
         else:
             return None
-    return ImageFacts(*_upright(width, height, orientation), channels=channels, pixel_type="uint8")
+    if swaps_axes(orientation):
+        width, height = height, width
+    return ImageFacts(width, height, orientation, channels, "uint8", content_hash(path), appearance)
 
 
 def _ends_as_jpeg(image: Image.Image) -> bool:
     assert isinstance(image, JpegImageFile) and image.fp
     image.fp.seek(-len(_JPEG_END), os.SEEK_END)
     return image.fp.read(len(_JPEG_END)) == _JPEG_END
-
-
-def _upright(width: int, height: int, orientation: int) -> tuple[int, int, int]:
-    return (height, width, orientation) if swaps_axes(orientation) else (width, height, orientation)

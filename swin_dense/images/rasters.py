@@ -15,7 +15,8 @@ import numpy as np
 
 from ..errors import DataError, InstallationError
 from ..messages import option, require_extra
-from . import MAX_PIXELS, fill_nodata, match_channels, split_nodata
+from . import MAX_PIXELS, match_channels
+from .nodata import fill_hidden, is_transparency, split_nodata
 from .reading import is_tiff, naming_faults
 
 MAX_RASTER_PIXELS = 4_000_000_000  # COCO's run lengths have 32 bits
@@ -49,7 +50,8 @@ class Raster:
             masking = {flag.name for flag in file.mask_flag_enums[0]}
             hidden = None
             if file.colorinterp[-1].name == "alpha":
-                if file.count != channels:  # or it is data: GDAL calls any fourth channel alpha
+                # A model that takes this channel was trained on it as data.
+                if file.count != channels and (channels or is_transparency(pixels[..., -1])):
                     pixels, hidden = pixels[..., :-1], pixels[..., -1] == 0
             elif "per_dataset" in masking:
                 hidden = file.read_masks(1, window=window) == 0
@@ -60,7 +62,7 @@ class Raster:
                 pixels, nodata = split_nodata(pixels, file.nodata)
         if hidden is not None and hidden.any():
             nodata = hidden if nodata is None else nodata | hidden
-            pixels = fill_nodata(pixels, nodata)
+            pixels = fill_hidden(pixels, nodata)
         return pixels if channels is None else match_channels(pixels, channels, self.path), nodata
 
     def overview(self, max_side: int) -> np.ndarray:

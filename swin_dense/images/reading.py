@@ -19,7 +19,7 @@ from PIL.WebPImagePlugin import WebPImageFile
 
 from ..errors import DataError, InstallationError, UserError
 from .channels import match_channels
-from .nodata import fill_nodata, split_nodata
+from .nodata import fill_hidden, is_transparency, split_nodata
 from .orientation import EXIF_ORIENTATION, known_orientation, turn_pixels
 
 IMAGE_SUFFIXES = frozenset(
@@ -43,6 +43,7 @@ _PLUGINS: dict[bytes, Callable[[str], Image.Image]] = {
 _PNG_BIT_DEPTH_OFFSET = 24
 _MIN_IS_BLACK, _RGB, _PALETTE, _YCBCR = 1, 2, 3, 6  # TIFF's colour models
 _TIFF_JPEG, _GDAL_NODATA = 7, 42113
+_TIFF_ALPHA = {1, 2}  # kinds of extra sample: premultiplied, and not
 
 # tifffile logs an error, for each file, about GDAL's usual no-data value. The tag is parsed here.
 logging.getLogger("tifffile").addFilter(lambda record: "GDAL_NODATA" not in str(record.msg))
@@ -54,19 +55,20 @@ class Stored:
 
     pixels: np.ndarray
     orientation: int
-    alpha: np.ndarray | None = None
+    alpha: np.ndarray | None = None  # HxW; a TIFF's stays in `pixels`
     palette: np.ndarray | None = None  # Nx3; `pixels` then holds indices into it
     nodata_value: float | None = None
-    masked: np.ndarray | None = None  # HxW, where a TIFF's own mask says that there is no data
+    masked: np.ndarray | None = None  # HxW, hidden by a TIFF's mask or by a transparent colour
     pages: int = 1  # of a TIFF: those read as channels
     unread_pages: int = 0  # further pages or frames
+    ends_in_alpha: bool = False  # the last channel of a TIFF's `pixels` is its alpha
 
 
 def read_image(path: str | os.PathLike[str], channels: int | None = None) -> np.ndarray:
     """An upright HxWxC array of uint8, uint16 or float32, with colour in RGB order.
 
-    Every channel of a TIFF is kept; the transparency of other formats is not a channel. No-data
-    pixels are filled. With `channels`, the result goes through `match_channels`.
+    Alpha is not a channel: what it hides is no-data. No-data pixels are filled.
+    With `channels`, the result goes through `match_channels`.
     """
     return read_with_nodata(path, channels)[0]
 
@@ -75,7 +77,7 @@ def read_with_nodata(
     path: str | os.PathLike[str], channels: int | None = None
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """What `read_image` gives, and its no-data pixels as HxW booleans, or None if it has none."""
-    image, nodata = upright_pixels(decode(Path(path)))
+    image, nodata = upright_pixels(decode(Path(path)), channels)
     return image if channels is None else match_channels(image, channels, path), nodata
 
 
@@ -85,13 +87,22 @@ def from_pillow(image: Image.Image) -> np.ndarray:
         return upright_pixels(_decode_with_pillow(image))[0]
 
 
-def upright_pixels(stored: Stored) -> tuple[np.ndarray, np.ndarray | None]:
-    image, nodata = split_nodata(stored.pixels, stored.nodata_value)
+def upright_pixels(
+    stored: Stored, channels: int | None = None
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """The image and its no-data. For a model of as many `channels`, a TIFF's alpha is data."""
+    pixels, hidden = stored.pixels, stored.masked
+    alpha = stored.alpha
+    if stored.ends_in_alpha and channels != pixels.shape[2]:
+        pixels, alpha = pixels[..., :-1], pixels[..., -1]
+    if alpha is not None:
+        hidden = alpha == 0 if hidden is None else hidden | (alpha == 0)
+    image, nodata = split_nodata(pixels, stored.nodata_value)
     if stored.palette is not None:
-        image = stored.palette[stored.pixels[..., 0]]
-    if stored.masked is not None and stored.masked.any():
-        nodata = stored.masked if nodata is None else nodata | stored.masked
-        image = fill_nodata(image, nodata)
+        image = stored.palette[pixels[..., 0]]
+    if hidden is not None and hidden.any():
+        nodata = hidden if nodata is None else nodata | hidden
+        image = fill_hidden(image, nodata)
     turn = stored.orientation
     return turn_pixels(image, turn), None if nodata is None else turn_pixels(nodata, turn)
 
@@ -170,11 +181,14 @@ def _check_size(path: Path, width: int, height: int, channels: int, max_pixels: 
 def _decode_with_pillow(image: Image.Image) -> Stored:
     image.load()
     orientation = orientation_of(image)  # after loading, which turns a TIFF and clears its tag
+    masked = None
+    if "transparency" in image.info and image.mode in ("P", "L", "RGB"):
+        masked = np.array(image.convert("RGBA").getchannel("A")) == 0
     if image.mode == "P":
         palette = np.zeros((256, 3), np.uint8)
         colours = np.array(image.getpalette(), np.uint8).reshape(-1, 3)
         palette[: len(colours)] = colours
-        return Stored(np.array(image)[..., None], orientation, palette=palette)
+        return Stored(np.array(image)[..., None], orientation, palette=palette, masked=masked)
     if image.mode == "1":
         image = image.convert("L")
     elif image.mode in ("CMYK", "YCbCr", "LAB", "PA"):
@@ -184,7 +198,7 @@ def _decode_with_pillow(image: Image.Image) -> Stored:
         pixels = pixels.astype(np.uint16)
     if image.mode in ("RGBA", "LA"):
         return Stored(pixels[..., :-1], orientation, alpha=pixels[..., -1])
-    return Stored(pixels, orientation)
+    return Stored(pixels, orientation, masked=masked)
 
 
 def _decode_deep_png(path: Path, header: Image.Image) -> Stored:
@@ -227,12 +241,15 @@ def _decode_tiff(path: Path, max_pixels: int) -> Stored | None:
         masks = [each for each in full_size if each.aspage().is_mask]
         colours = page.colormap if page.photometric == _PALETTE else None
         pages = 1 if "S" in axes else channels
+        pixels = pixels if channels_last else np.moveaxis(pixels, 0, -1)
+        declares_alpha = channels > 1 and not _TIFF_ALPHA.isdisjoint(page.extrasamples[-1:])
         return Stored(
-            pixels if channels_last else np.moveaxis(pixels, 0, -1),
+            pixels,
             known_orientation(page.tags.valueof(EXIF_ORIENTATION)),
             palette=None if colours is None else (colours.T >> 8).astype("u1"),
             nodata_value=float(nodata) if nodata else None,
             masked=masks[0].asarray() == 0 if masks and masks[0].shape == (height, width) else None,
             pages=min(pages, len(series.pages)),
             unread_pages=len(full_size) - len(masks) - len(series.pages),
+            ends_in_alpha=declares_alpha and is_transparency(pixels[..., -1]),
         )

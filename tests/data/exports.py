@@ -9,8 +9,7 @@ import numpy as np
 import yaml
 from PIL import Image
 
-from swin_dense.data.folder import Folder
-from swin_dense.data.inspection import inspect_dataset
+from swin_dense.data.inspection import inspect_datasets
 
 CLASSES = ["cat", "no", "猫 <&> 1"]
 
@@ -190,10 +189,8 @@ PHOTOS = [
 
 def read(root, **choices):
     """The dataset, and its problems as one text."""
-    dataset, problems = inspect_dataset(
-        Folder(root, root.parent / "scratch"), everything=True, **choices
-    )
-    return dataset, "\n".join(f"{problem.severity}: {problem.message}" for problem in problems)
+    found = inspect_datasets([root], root.parent / "scratch", everything=True, **choices)
+    return found.dataset, "\n".join(f"{each.severity}: {each.message}" for each in found.problems)
 
 
 def objects_in(dataset):

@@ -16,7 +16,6 @@ from tests.data.exports import (
     CLASSES,
     PHOTOS,
     TRIANGLE,
-    Photo,
     as_coco,
     edit_json,
     objects_in,
@@ -57,7 +56,7 @@ def with_objects(tmp_path, *annotations, masks=True):
             ": 2.",
         ),
         (dict(segmentation=[[30, 20, 50, 20, 50, 40, 30, 40]]), [30, 20, 10, 10], 100, "clipped"),
-        (dict(bbox=[-5, 5, 10, 10]), [0, 5, 5, 10], 50, "box is used as their mask"),
+        (dict(bbox=[-5, 5, 10, 10]), [0, 5, 5, 10], 50, "masks are neither learned"),
         (dict(bbox=[50, 5, 10, 10]), None, None, "no area inside"),
         (dict(bbox=[5, 5, 0, 10]), None, None, "no area inside"),
         (dict(segmentation=dict(size=[30, 40], counts=[5, 5])), None, None, "do not add up"),
@@ -108,7 +107,9 @@ def test_labels_sit_on_a_phone_photos_object(tmp_path, orientation, labelled_upr
     split = prepare(root, "detection", tmp_path / "out").splits["train"]
     assert np.array_equal(read_image(root / "train/b.png")[..., 0] > 0, shown)
     coco = COCO(split.file)
-    assert [np.array_equal(coco.annToMask(a), shown) for a in coco.imgToAnns[1]] == [True, True]
+    outlined, boxed = coco.imgToAnns[1]
+    assert np.array_equal(coco.annToMask(outlined), shown)
+    assert boxed["bbox"] == coco_mask.toBbox(rle(shown.astype(np.uint8))).tolist()
 
 
 def test_perfect_predictions_score_one_despite_ids_from_zero(tmp_path):
@@ -139,11 +140,12 @@ def test_instances_become_a_label_map(tmp_path):
     assert np.array_equal(read_label_map(sample), 2 * SQUARE)
 
 
-def test_suggested_flags(tmp_path):
-    crowded = [("cat", [x, y, x + 2, y, x, y + 2]) for x in range(30) for y in range(10)]
-    root = as_coco(tmp_path / "set", [*PHOTOS, Photo("d", objects=crowded)])
-    assert "max_dets=300" in (problems := read(root)[1]) and "no_flip" not in problems
-    for file in root.glob("annotations/*"):
-        file.write_text(file.read_text().replace('"no"', '"LeftEar"'))
-    advice = prepare(root, "detection", tmp_path / "out").problems
-    assert [(p.option, p.value) for p in advice if p.option] == [("no_flip", 1), ("max_dets", 300)]
+def test_a_box_among_outlines_is_no_mask(tmp_path):
+    root = with_objects(tmp_path, dict(bbox=[10, 5, 20, 10]))
+    data = prepare(root, "detection", tmp_path / "out")
+    annotations = json.loads(data.splits["train"].file.read_text())["annotations"]
+    assert ["segmentation" in each for each in annotations] == [True, True, False]
+    assert data.has_masks and data.partly_outlined
+    data = prepare(root, "segmentation", tmp_path / "out")
+    sample = json.loads(data.splits["train"].file.read_text())["samples"][1]
+    assert np.array_equal(read_label_map(sample), 255 * SQUARE)

@@ -135,7 +135,17 @@ def test_the_statistics_follow_channels_and_depth(tmp_path, bands, dtype):
         tifffile.imwrite(file, pixels.squeeze(), photometric="minisblack", planarconfig="contig")
     data = prepare(root, "segmentation", tmp_path / "out")
     assert (data.channels, data.pixel_type) == (bands, dtype)
-    assert data.mean == pytest.approx(pixels.mean(axis=(0, 1), dtype=float))
+    assert data.statistics.mean == pytest.approx(pixels.mean(axis=(0, 1), dtype=float))
+
+
+def test_stray_pixels_stop_unless_they_are_listed(tmp_path):
+    mask = LABELS.copy()
+    mask[3, 3] = mask[20, 17] = 7
+    mask[:, 25] = 3  # a thin line is a class
+    with pytest.raises(DataError, match=r"(?s)stray pixels: 1\..*7 in 2 pixel"):
+        read_back(dataset(tmp_path, mask))
+    listed = {"classes.txt": "0 sky\n1 road\n2 tree\n3 wire\n7 __ignore__"}
+    assert read_back(dataset(tmp_path, mask, listed))[1][3][3] == 255
 
 
 def test_mixed_depths_are_refused(tmp_path):

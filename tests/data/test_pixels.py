@@ -7,6 +7,7 @@ from PIL import Image
 
 from swin_dense.data import prepare
 from swin_dense.errors import DataError
+from swin_dense.images import read_with_nodata, split_nodata
 from tests.data.layouts import (
     binary,
     blurred,
@@ -80,6 +81,9 @@ def write_rasters(root, pixels, **options):
     [
         ("float32", -9999, "-9999"),
         ("float32", np.nan, ""),
+        ("float32", -9999, ""),
+        ("float32", -999, ""),
+        ("int16", -32768, ""),
         ("uint16", 65535, "65535"),
         ("float32", np.finfo("f4").min, "-3.4028234663852886e+38"),
         ("float32", np.finfo("f4").min, ""),
@@ -91,23 +95,40 @@ def test_no_data_is_neither_normalised_nor_learned(tmp_path, caplog, dtype, valu
     pixels[:16] = value
     write_rasters(root, pixels, extratags=[(42113, "s", 0, tag)] if tag else [])
     data = prepare(root, "segmentation", tmp_path / "out")
-    assert (*data.mean, *data.std) == pytest.approx((pixels[16:].mean(), pixels[16:].std()))
+    found = (*data.statistics.mean, *data.statistics.std)
+    assert found == pytest.approx((pixels[16:].mean(), pixels[16:].std()))
     labels = label_maps(root)[1]["p0"]
     assert (labels[:16] == 255).all() and np.array_equal(labels[16:], binary(0, 1)[16:])
     assert "GDAL_NODATA" not in caplog.text
 
 
-@pytest.mark.parametrize(
-    ("pixels", "said"),
-    [
-        (np.where(binary(0), np.float32(-9999), 1), "p0.tif: -9999"),
-        (np.dstack([photo(0), binary(0)]), "looks like transparency"),
-    ],
-)
-def test_no_data_without_a_tag_is_named(tmp_path, pixels, said):
+def test_air_in_a_ct_scan_is_no_fill_value():
+    assert split_nodata(np.int16([[[-1000], [-999], [-998], [40]]]), None)[1] is None
+
+
+@pytest.mark.parametrize("suffix", ["tif", "png"])
+def test_declared_alpha_hides_pixels_and_is_no_channel(tmp_path, suffix):
+    def cut_out(n):
+        return np.dstack(
+            [photo(n), np.repeat(np.uint8([0, 255]), [16, 48])[:, None] | binary(0, 0)]
+        )
+
+    root = lay_out(tmp_path, {"masks/p{n}.png": binary, "images/p{n}." + suffix: cut_out})
+    assert prepare(root, "segmentation", tmp_path / "out").channels == 3
+    labels = label_maps(root)[1]["p0"]
+    assert (labels[:16] == 255).all() and np.array_equal(labels[16:], binary(0, 1)[16:])
+    image, nodata = read_with_nodata(root / f"images/p0.{suffix}")  # as prediction reads it
+    assert np.array_equal(nodata, labels == 255) and np.array_equal(image[16:], photo(0)[16:])
+    assert not np.ptp(image[:16])
+
+
+def test_other_fourth_channels_are_data(tmp_path):
     root = lay_out(tmp_path, {"masks/p{n}.png": binary})
-    write_rasters(root, pixels, planarconfig="contig")
-    assert said in str(check(root))
+    write_rasters(root, np.dstack([photo(0), binary(0)]), planarconfig="contig")
+    assert "looks like transparency" in str(check(root))
+    for n in range(6):  # near infrared, which tifffile declares as alpha unasked
+        tifffile.imwrite(root / f"images/p{n}.tif", np.dstack([photo(n), photo(9)[..., 0]]))
+    assert prepare(root, "segmentation", tmp_path / "out").channels == 4
 
 
 def test_objects_on_no_data_are_dropped_and_pages_are_named(tmp_path):

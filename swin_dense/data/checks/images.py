@@ -1,16 +1,17 @@
 """Each image exists, decodes, and has the channels and depth of the others."""
 
-import hashlib
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
 
 from ...errors import DataError
 from ...images import rle
 from ...images.probing import ImageFacts, probe_image
-from ..description import MAX_DECODED_IMAGES, MAX_IMAGE_PIXELS, Dataset, Sample
+from ..description import MAX_DECODED_IMAGES, MAX_IMAGE_PIXELS, Dataset, Sample, spread
 from ..parallel import in_threads
 from ..problems import ERROR, NOTE, WARNING, Kind, Problems
-from ..text import read_bytes
+
+# More images than MAX_DECODED_IMAGES are decoded too, if they are small.
+_MOST_SMALL_IMAGES, _MOST_BYTES = 50_000, 2 * 10**9
 
 _MISSING = Kind(
     ERROR,
@@ -18,25 +19,15 @@ _MISSING = Kind(
     "Put the images inside the dataset's folder, or remove their labels.",
 )
 _UNREADABLE = Kind(ERROR, "Images that cannot be read")
-_TRANSPARENT = Kind(
-    WARNING,
-    "Images with transparent pixels, which are read with the colour stored under them",
-    "If the fourth channel holds data, save the images as TIFF.",
-)
 _NODATA = Kind(
     NOTE,
-    "Images with no-data pixels (NaN, or by the file's tag), which are neither learned nor scored",
+    "Images with no-data pixels (transparent, NaN or a fill value), which are ignored",
 )
-_ALL_NODATA = Kind(WARNING, "Images that are no-data everywhere", "Check the tag, or remove them.")
-_UNTAGGED = Kind(
-    WARNING,
-    "Images with a value that often stands for no-data, which is learned, as no tag says so",
-    "If it does, tag them: `gdal_edit -a_nodata VALUE FILE`.",
-)
+_ALL_NODATA = Kind(WARNING, "Images that are no-data everywhere", "Remove them.")
 _CUT_OUT = Kind(
     WARNING,
-    "TIFFs whose last channel looks like transparency, and is learned as a channel",
-    "If it marks no-data, save the images without it, and with a no-data value.",
+    "TIFFs whose last channel looks like transparency, but is learned, as it is not declared so",
+    "If it marks no-data, declare it: `gdal_edit -colorinterp_4 alpha FILE`.",
 )
 _PAGES = Kind(
     NOTE,
@@ -46,16 +37,22 @@ _PAGES = Kind(
 _MORE_PAGES = Kind(
     WARNING, "Images with further pages or frames that are not read", "Save each as an image."
 )
-_IN_TWO_SPLITS = Kind(
-    WARNING,
-    "Images that are in two splits, which flatters the scores",
-    "Keep each in one split only.",
-)
+
+
+def _can_decode_all(samples: Sequence[Sample]) -> bool:
+    """Decoding finds damage, and copies that are not identical files, but takes time."""
+    if not MAX_DECODED_IMAGES < len(samples) <= _MOST_SMALL_IMAGES:
+        return len(samples) <= MAX_DECODED_IMAGES
+    sizes = [s.image.stat().st_size for s in spread(samples, 200) if s.image.exists()]
+    return sum(sizes) * len(samples) <= _MOST_BYTES * len(sizes)
 
 
 def read_images(dataset: Dataset, problems: Problems) -> None:
-    """Set each sample's facts and the dataset's channels, and drop samples without an image."""
-    thorough = len(dataset.samples) <= MAX_DECODED_IMAGES
+    """Set each sample's facts, and drop the samples that have no readable image."""
+    thorough = _can_decode_all(dataset.samples)
+    if not thorough:
+        summary = "In a dataset this large, twins are found only by name or as identical files"
+        problems.say(NOTE, summary)
 
     def probe(sample: Sample) -> ImageFacts | str:
         try:
@@ -63,18 +60,13 @@ def read_images(dataset: Dataset, problems: Problems) -> None:
         except DataError as error:
             return str(error)
 
-    found: dict[Sample, ImageFacts] = {}
     probed = in_threads(probe, dataset.samples, "Reading images")
     for sample, facts in zip(dataset.samples, probed, strict=True):
         if isinstance(facts, ImageFacts):
-            sample.facts = found[sample] = facts
-            if facts.transparent:
-                problems.add(_TRANSPARENT, sample)
+            sample.facts = facts
             if facts.nodata:
                 share = rle.area(facts.nodata) / (facts.width * facts.height)
                 problems.add(_NODATA if share < 1 else _ALL_NODATA, sample, f"{share:.1%}")
-            if facts.untagged_marker:
-                problems.add(_UNTAGGED, sample, str(facts.untagged_marker))
             if facts.cut_out:
                 problems.add(_CUT_OUT, sample)
             if facts.pages > 1:
@@ -85,18 +77,22 @@ def read_images(dataset: Dataset, problems: Problems) -> None:
             problems.add(_UNREADABLE, sample, facts)
         else:
             problems.add(_MISSING, sample, f"no image {sample.image.name}", file=True)
-    dataset.samples = list(found)
-    if found:
+    dataset.samples = [sample for sample in dataset.samples if sample.facts]
+
+
+def settle_pixels(dataset: Dataset, problems: Problems) -> None:
+    """Set the dataset's channels and pixel type, which all its images must share."""
+    if found := {sample: sample.facts for sample in dataset.samples if sample.facts}:
         dataset.pixel_type = str(_require_alike(found, lambda f: f.pixel_type, "pixels", problems))
         dataset.channels = _common_channels(found, problems)
 
 
 def _common_channels(found: dict[Sample, ImageFacts], problems: Problems) -> int:
-    """A last channel that is opaque in every image is no data. Grey images may join colour ones."""
-    with_data = {facts.channels for facts in found.values() if not facts.opaque_last_channel}
+    """A last channel counts unless it is alpha in every image. Grey images may join colour."""
+    with_data = {facts.channels for facts in found.values() if not facts.ends_in_alpha}
 
     def channels(facts: ImageFacts) -> int:
-        return facts.channels - (facts.opaque_last_channel and facts.channels not in with_data)
+        return facts.channels - (facts.ends_in_alpha and facts.channels not in with_data)
 
     counts = {channels(facts) for facts in found.values()}
     if counts != {1, 3}:
@@ -120,21 +116,3 @@ def _require_alike(
         if trait(facts) != usual:
             problems.add(kind, sample, f"{trait(facts)} {unit}")
     return usual
-
-
-def find_duplicates(dataset: Dataset, problems: Problems) -> None:
-    alike = defaultdict(list)
-    for sample in dataset.samples:
-        alike[sample.size, sample.image.stat().st_size].append(sample)
-    suspects = [s for group in alike.values() if len({s.split for s in group}) > 1 for s in group]
-    first: dict[bytes, Sample] = {}
-    digests = in_threads(_digest, suspects, "Comparing images")
-    for sample, digest in zip(suspects, digests, strict=True):
-        other = first.setdefault(digest, sample)
-        if other.split != sample.split:
-            detail = f"in {sample.split}, and as {other.image} in {other.split}"
-            problems.add(_IN_TWO_SPLITS, sample, detail)
-
-
-def _digest(sample: Sample) -> bytes:
-    return hashlib.sha256(read_bytes(sample.image)).digest()

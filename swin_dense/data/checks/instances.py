@@ -1,4 +1,4 @@
-"""Every object ends with a box inside its image, an area, and a mask if the dataset has masks."""
+"""Every object ends with a box inside its image, an area, and its outline if it has a sound one."""
 
 import math
 from collections import Counter
@@ -25,10 +25,9 @@ _INNER_PART = Kind(
     "If it is a hole, export the masks as RLE.",
 )
 _REPEATED = Kind(WARNING, "Objects that are labelled twice", "Remove the copies: both are kept.")
-_BOX_AS_MASK = Kind(
-    WARNING,
-    "Objects with only a box among objects with masks, whose box is used as their mask",
-    "Draw their outlines for better masks.",
+_BOX_ALONE = Kind(
+    NOTE,
+    "Objects with only a box among outlined ones, whose masks are neither learned nor scored",
 )
 _ROTATED = Kind(NOTE, "Rotated boxes, each of which is learned as the upright box around it")
 _ON_NODATA = Kind(WARNING, "Objects that lie wholly on no-data pixels, which are dropped")
@@ -48,7 +47,10 @@ def clean_instances(dataset: Dataset, problems: Problems) -> None:
             _drop_on_nodata(sample, problems)
         else:
             sample.instances, sample.ignored = [], []
-    _settle_masks(dataset, problems)
+        for instance in sample.instances + sample.ignored:
+            if instance.rotated and instance.box:
+                problems.add(_ROTATED, sample, instance.name)
+                instance.outline, instance.area = None, instance.box[2] * instance.box[3]
 
 
 def check_crowds(dataset: Dataset, problems: Problems) -> None:
@@ -168,27 +170,11 @@ def _drop_on_nodata(sample: Sample, problems: Problems) -> None:
     sample.instances = kept
 
 
-def _settle_masks(dataset: Dataset, problems: Problems) -> None:
-    """A model trains masks for every object or for none. The majority decides."""
-    outlined = Counter(
-        bool(i.outline) and not i.rotated for s in dataset.samples for i in s.instances
-    )
-    dataset.has_masks = outlined[True] >= max(1, outlined[False])
-    if outlined[True] and not dataset.has_masks:
-        problems.say(
-            WARNING,
-            f"Only {outlined[True]:,} of {outlined.total():,} objects have a mask, "
-            "so the dataset is used as boxes only",
-            "Draw the other outlines to train masks.",
-        )
-    for sample in dataset.samples:
-        for instance in sample.instances + sample.ignored:
-            if instance.rotated:
-                problems.add(_ROTATED, sample, instance.name)
-            if not dataset.has_masks:
-                if instance.rotated and instance.box:
-                    instance.area = instance.box[2] * instance.box[3]
-                instance.outline = None
-            elif not instance.outline and instance.box:
-                instance.outline = [geometry.rectangle(instance.box)]
-                problems.add(_BOX_AS_MASK, sample, instance.name)
+def settle_masks(dataset: Dataset, problems: Problems) -> None:
+    """A dataset has masks if any object of its first split has an outline."""
+    first = next(iter(dataset.splits().values()), [])
+    dataset.has_masks = any(each.outline for sample in first for each in sample.instances)
+    for sample in dataset.samples if dataset.has_masks else ():
+        for instance in sample.instances:
+            if not instance.outline:
+                problems.add(_BOX_ALONE, sample, instance.name)

@@ -5,7 +5,7 @@ from pathlib import Path
 from ...errors import DataError
 from ...images import rle
 from ...images.orientation import UPRIGHT, swaps_axes
-from ...images.reading import naming_faults, open_header
+from ...images.reading import decode, naming_faults, open_header
 from ..description import (
     MAX_CLASSES,
     MAX_IMAGE_PIXELS,
@@ -17,7 +17,6 @@ from ..description import (
     Sample,
     spread,
 )
-from ..folder import Folder
 from ..label_maps import IGNORE
 from ..mask_content import (
     MaskContent,
@@ -25,10 +24,12 @@ from ..mask_content import (
     count_shades,
     find_two_tones,
     is_jpeg,
+    mask_values,
     may_be_ids,
     read_mask_content,
+    region_areas,
 )
-from ..names import fold, is_total
+from ..names import is_total
 from ..parallel import in_threads
 from ..problems import ERROR, NOTE, WARNING, Kind, Problems, listing
 from .mask_classes import Key, Reading, is_binary, name_values, readings_of
@@ -38,7 +39,14 @@ _SAMPLED_MASKS = 12
 _MODES = {"P": "indexed colour", "I;16": "16-bit"}
 _MOST_SHADES = 3  # more values that fill no area than values that do
 _MOST_UNNAMED_VALUES = 48  # in one mask; ADE20K's busiest images have about 30 classes
+_SPECK_SHARE, _LARGEST_SPECK = 0.02, 4  # of a mask's pixels; pixels that touch
 
+_IF_CLASSES = "If they are classes, name each in classes.txt, with a line such as `1 road`."
+_SPECKS = Kind(
+    ERROR,
+    "Values in the masks that are only stray pixels",
+    f"Clean the masks, or list each such value in classes.txt as `7 __ignore__`. {_IF_CLASSES}",
+)
 _UNREADABLE = Kind(ERROR, "Masks that cannot be read")
 _OTHER_SIZE = Kind(
     ERROR,
@@ -77,9 +85,9 @@ _INCOMPLETE = Kind(
 )
 
 
-def read_masks(dataset: Dataset, every_sample: list[Sample], folder: Folder) -> None:
+def read_masks(dataset: Dataset, every_sample: list[Sample], problems: Problems) -> None:
     """Name each mask's values. Where no list settles the classes, all splits' masks count."""
-    problems, entries = folder.problems, dataset.class_list
+    entries = dataset.class_list
     contents = _read(dataset.samples)
     if tone := _two_tones(contents, entries):
         contents = _read(dataset.samples, tone)
@@ -98,17 +106,18 @@ def read_masks(dataset: Dataset, every_sample: list[Sample], folder: Folder) -> 
         whole.update({s: each for s, each in others.items() if isinstance(each, MaskContent)})
 
     readings = dict(zip(whole, readings_of([*whole.values()], entries), strict=True))
-    numbered = _note_object_ids(readings, entries, folder)
+    numbered = _refuse_object_ids(readings, dataset, problems)
     smoothed = set() if numbered else _smoothed(readings, len(entries))
-    if not (entries or folder.legacy):
+    if not entries:
         _require_one_foreground_value(readings, problems)
+    specks = set() if entries or smoothed or numbered else _refuse_specks(readings, problems)
     keys = {key for s, each in readings.items() if s not in smoothed for key in each.keys.values()}
-    ends_in_total = entries and is_total(entries[-1].name or "") and not folder.legacy
+    ends_in_total = entries and is_total(entries[-1].name or "")
     if ends_in_total and not _is_used(entries[-1], keys):
         entries = entries[:-1]
     void = _declared_void([*whole.values()], keys, entries, problems)
-    dataset.classes, names = name_values(keys - void, entries, problems)
-    names |= dict.fromkeys(void)
+    dataset.classes, names = name_values(keys - void - specks, entries, problems)
+    names |= dict.fromkeys(void | specks)
 
     for sample in dataset.samples:
         if sample.mask is None or sample not in readings:
@@ -151,8 +160,8 @@ def _two_tones(
     return find_two_tones(spread(shaded, _SAMPLED_MASKS)) if shaded and few else None
 
 
-def _note_object_ids(
-    readings: dict[Sample, Reading], entries: list[ClassEntry], folder: Folder
+def _refuse_object_ids(
+    readings: dict[Sample, Reading], dataset: Dataset, problems: Problems
 ) -> bool:
     """Whether the values, more than any list names, may number objects. The count then varies."""
     found = [set(reading.keys.values()) - {0, "#000000"} for reading in readings.values()]
@@ -160,16 +169,34 @@ def _note_object_ids(
     shown = [keys for keys in found if keys]
     count = len(set().union(*shown))
     varies = any(keys != shown[0] for keys in shown) and any(len(keys) > 1 for keys in shown)
-    if count <= len(entries) or not (varies and may_be_ids(shown)):
+    if count <= len(dataset.class_list) or not (varies and may_be_ids(shown)):
         return False
     if _are_shaded([sample.source for sample in readings]):
         return False
     summary = "The values in the masks may be the ids of objects, and not classes"
-    remedy = f"If so, train a detector on them: {folder.command(task='detection')}"
+    remedy = f"If so, train a detector on them: {dataset.location.command(task='detection')}"
     if count >= MAX_CLASSES[SEGMENTATION]:
-        raise DataError(f"{summary}: {folder.root} has {count:,} of them.\n{remedy}")
-    folder.problems.say(NOTE, summary, remedy)
+        raise DataError(f"{summary}: {dataset.root} has {count:,} of them.\n{remedy}")
+    problems.say(ERROR, summary, f"{remedy}\n{_IF_CLASSES}")
     return True
+
+
+def _refuse_specks(readings: dict[Sample, Reading], problems: Problems) -> set[Key]:
+    """The values that form nothing but specks, even in the mask that has the most of them."""
+    most: dict[Key, tuple[int, int, Sample]] = {}
+    for sample, reading in readings.items():
+        for value, key in reading.keys.items():
+            if reading.pixels[value] > most.get(key, (0,))[0]:
+                most[key] = reading.pixels[value], value, sample
+    specks = set()
+    for key, (count, value, sample) in most.items() if len(most) > 2 else ():
+        reading = readings[sample]
+        if count < _SPECK_SHARE * sum(reading.pixels.values()) and sample.mask:
+            values = mask_values(decode(sample.mask.path, MAX_IMAGE_PIXELS), reading.by_colour)
+            if region_areas(values == value).max(initial=0) <= _LARGEST_SPECK:
+                problems.add(_SPECKS, sample.mask.path, f"{key} in {count:,} pixel(s)")
+                specks.add(key)
+    return specks
 
 
 def _require_one_foreground_value(readings: dict[Sample, Reading], problems: Problems) -> None:
@@ -235,18 +262,15 @@ def _orientation(sample: Sample, content: MaskContent, problems: Problems) -> in
     return content.orientation
 
 
-def attach_stuff_maps(dataset: Dataset, folder: Folder, classes: int) -> None:
-    maps = {(folder.split_of(file), fold(file.stem)): file for file in folder.stuff_maps}
-    for sample in dataset.samples if maps else []:
-        stem = fold(sample.image.stem)
-        sample.stuff_map = maps.get((folder.split_of(sample.image), stem)) or maps.get((None, stem))
-        if sample.stuff_map is None and sample.split == TRAIN:
-            folder.problems.add(_INCOMPLETE, sample)
+def check_stuff_maps(dataset: Dataset, classes: int, problems: Problems) -> None:
     mapped = [sample for sample in dataset.samples if sample.stuff_map]
+    for sample in dataset.samples if mapped else ():
+        if sample.stuff_map is None and sample.split == TRAIN:
+            problems.add(_INCOMPLETE, sample)
     faults = in_threads(lambda each: _stuff_fault(each, classes), mapped, "Reading stuff maps")
     for sample, fault in zip(mapped, faults, strict=True):
         if fault:
-            folder.problems.add(_BAD_STUFF_MAP, sample, fault)
+            problems.add(_BAD_STUFF_MAP, sample, fault)
 
 
 def _stuff_fault(sample: Sample, classes: int) -> str | None:

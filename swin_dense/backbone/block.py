@@ -12,7 +12,7 @@ from ..ops.modes import is_recording, is_stock, matmul_dtype, on_accelerator
 from .attention import WindowAttention
 from .fast.accelerator import Steps, accelerator_block
 from .fast.cpu_block import cpu_block
-from .fast.settings import Settings, Weights
+from .fast import Settings, Weights
 from .fast.torch_steps import TorchSteps
 from .options import BlockOptions
 

@@ -161,7 +161,7 @@ class SwinDense(Loadable):
                 parts.block(width, size.num_heads[i], j % 2 == 1, step * (first + j), options)
                 for j in range(size.depths[i])
             ]
-            merging = parts.merging(width, resize_norm) if i < stages - 1 else None
+            merging = parts.merging(width, resize_norm, backend) if i < stages - 1 else None
             self.stages.append(Stage(blocks, merging))
         for i in self.out_indices:
             self.add_module(f"norm{i}", options.norm(self.num_features[i]))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..ops.linear import linear
 from ..ops.modes import is_exporting, is_recording, is_stock, on_accelerator, suits_cpu_form
 from .reference import round_up, windows_along
 
@@ -45,8 +46,9 @@ class PatchEmbed(nn.Module):
 class PatchMerging(nn.Module):
     """(B, H, W, C) -> (B, ceil(H / 2), ceil(W / 2), 2C)"""
 
-    def __init__(self, width: int, norm: Callable[[int], nn.Module]) -> None:
+    def __init__(self, width: int, norm: Callable[[int], nn.Module], backend: str) -> None:
         super().__init__()
+        self.backend = backend
         self.norm = norm(4 * width)
         self.reduction = nn.Linear(4 * width, 2 * width, bias=False)
 
@@ -63,7 +65,12 @@ class PatchMerging(nn.Module):
 
     def project(self, patches: Tensor) -> Tensor:
         """(..., 4C) -> (..., 2C)"""
-        return self.reduction(self.norm(patches))
+        return self.reduce(self.norm(patches))
+
+    def reduce(self, patches: Tensor) -> Tensor:
+        if self.backend == "reference" or not is_stock(self.reduction, nn.Linear):
+            return self.reduction(patches)
+        return linear(patches, self.reduction.weight, self.reduction.bias)
 
 
 def output_map(norm: nn.Module, x: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """The three matrix products of a linear layer, by the fastest library that torch carries.
 
 For float32 torch calls MKL, which runs at half speed on AMD processors with AVX-512. oneDNN does
-not, and it can also apply GELU or add the residual while the result is still in registers. With
-AVX2 alone MKL is the faster, and so it is on Intel's processors, but for the product with GELU.
+not, and it can also apply GELU while the result is still in registers. With AVX2 alone MKL is the
+faster, and so it is on Intel's processors, but for the product with GELU.
 """
 
 import platform
@@ -27,23 +27,13 @@ def linear_gelu(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return torch.ops.aten.gelu_(F.linear(x, weight, bias))
 
 
-def linear_add(x: Tensor, weight: Tensor, bias: Tensor | None, other: Tensor) -> Tensor:
-    if bias is None or other.dtype != x.dtype:
-        return other + F.linear(x, weight, bias)
-    if suits_onednn(x):
-        return torch.ops.mkldnn._linear_pointwise.binary(x, other, weight, bias, "add")
-    return (other + bias).addmm_(x, weight.t())
-
-
-def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
-    return linear(grad, weight.t())
-
-
 def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     if x.dtype != torch.float32 or not suits_onednn(x) or not len(x):  # oneDNN refuses empty sums
         return grad.t() @ x
-    # oneDNN copies a transposed left operand, so that had better be the narrower one.
-    if grad.shape[1] <= x.shape[1]:
+    # oneDNN copies a transposed left operand, so that had better be the narrower one. But the other
+    # order gives a transposed result, and autograd's copy of that takes four times as long a number.
+    (rows, outputs), inputs = grad.shape, x.shape[1]
+    if rows * (outputs - inputs) <= 4 * outputs * inputs:
         return linear(grad.t(), x.t())
     return linear(x.t(), grad.t()).t()
 

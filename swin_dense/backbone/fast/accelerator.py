@@ -16,7 +16,7 @@ from torch.autograd.function import once_differentiable
 from torch.nn import functional as F
 
 from ...ops.modes import without_autocast
-from .settings import Settings, Weights
+from . import Settings, Weights
 
 # Up to this width, qkv is computed again and not kept. Such stages hold most of the activations,
 # and few of the FLOPs.

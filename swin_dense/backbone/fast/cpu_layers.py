@@ -10,7 +10,7 @@ from ...ops import matmul
 Backward = Callable[[Tensor], Tensor]  # from the gradient of an output to that of its input
 
 
-class Sum:
+class GradientSum:
     """A parameter, and its gradient as it adds up over tiles, in float32 at least."""
 
     def __init__(self, parameter: Tensor | None) -> None:
@@ -25,16 +25,16 @@ class Sum:
             self.value = term.to(torch.promote_types(term.dtype, torch.float32))
 
     def result(self) -> Tensor | None:
-        """Zeros, if every tile dropped the parameter's branch."""
+        """The gradient is zeros if drop path has dropped the parameter's branch for all images."""
         if self.value is None and self.wanted and self.parameter is not None:
             return torch.zeros_like(self.parameter)
         return self.value
 
 
 class Linear:
-    """Computes in `dtype`, whatever it is given. A gate is drop path's factor for each token."""
+    """Computes in `dtype`, whatever it is given."""
 
-    def __init__(self, weight: Sum, bias: Sum, dtype: torch.dtype) -> None:
+    def __init__(self, weight: GradientSum, bias: GradientSum, dtype: torch.dtype) -> None:
         assert weight.parameter is not None
         self.grad_weight, self.grad_bias, self.dtype = weight, bias, dtype
         self.weight = weight.parameter.to(dtype)
@@ -46,11 +46,6 @@ class Linear:
     def with_gelu(self, x: Tensor) -> Tensor:
         return matmul.linear_gelu(x.to(self.dtype), self.weight, self.bias)
 
-    def add_to(self, residual: Tensor, x: Tensor, gate: Tensor | None) -> Tensor:
-        if gate is None:
-            return matmul.linear_add(x, self.weight, self.bias, residual)
-        return torch.addcmul(residual, self(x), gate)
-
     def backward(self, grad: Tensor, x: Tensor) -> Tensor:
         grad = grad.to(self.dtype)
         total = self.grad_weight.value
@@ -60,31 +55,29 @@ class Linear:
             self.grad_weight.add(matmul.weight_gradient(grad, x.to(self.dtype)))
         if self.grad_bias.wanted:
             self.grad_bias.add(grad.sum(0))
-        return matmul.input_gradient(grad, self.weight)
+        return matmul.linear(grad, self.weight.t())
 
 
 class Norm:
-    def __init__(self, weight: Sum, bias: Sum, eps: float) -> None:
+    def __init__(self, weight: GradientSum, bias: GradientSum, eps: float) -> None:
         assert weight.parameter is not None
         self.grad_weight, self.grad_bias, self.eps = weight, bias, eps
         self.weight, self.bias = weight.parameter, bias.parameter
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return torch.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
-
-    def replay(self, x: Tensor) -> tuple[Tensor, Backward]:
-        """The output again, and a function from its gradient to that of `x`."""
-        weight, bias, dtype = self.weight, self.bias, x.dtype
-        x = x.to(weight.dtype)
+    def __call__(self, x: Tensor) -> tuple[Tensor, Backward]:
+        """The output, and a function from its gradient to that of `x`."""
+        weight, bias = self.weight, self.bias
         out, mean, rstd = torch.native_layer_norm(x, weight.shape, weight, bias, self.eps)
 
         def backward(grad: Tensor) -> Tensor:
+            # Given half precision, torch would also add up the weight's gradient in it.
+            inputs = grad.to(weight.dtype), x.to(weight.dtype)
             wanted = [True, self.grad_weight.wanted, self.grad_bias.wanted]
             grad, grad_weight, grad_bias = torch.ops.aten.native_layer_norm_backward(
-                grad.to(x.dtype), x, weight.shape, mean, rstd, weight, bias, wanted
+                *inputs, weight.shape, mean, rstd, weight, bias, wanted
             )
             self.grad_weight.add(grad_weight)
             self.grad_bias.add(grad_bias)
-            return grad.to(dtype)
+            return grad
 
         return out, backward

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from .. import reference
 from ..reference import windows_along
 from .accelerator import JoinGradients, Norm
-from .settings import Settings, Weights
+from . import Settings, Weights
 
 MOST_WINDOWS = 2**16 - 1  # in one call of CUDA's attention kernels
 _gelu_backward = torch.ops.aten.gelu_backward.grad_input

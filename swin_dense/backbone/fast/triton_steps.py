@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..kernels import launch, op, rows, support
 from .accelerator import JoinGradients, Norm
-from .settings import Settings, Weights
+from . import Settings, Weights
 
 TILE_NUMBERS = 2048  # 16 for each thread
 FEWEST_ROWS = 16  # for each program that writes partial sums, or those would outweigh the rows

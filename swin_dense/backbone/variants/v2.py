@@ -57,8 +57,8 @@ class V2Block(Block):
 class V2Merging(PatchMerging):
     """Reduces first, and then normalises the 2C channels."""
 
-    def __init__(self, width: int, norm: Callable[[int], nn.Module]) -> None:
-        super().__init__(width, lambda _: norm(2 * width))
+    def __init__(self, width: int, norm: Callable[[int], nn.Module], backend: str) -> None:
+        super().__init__(width, lambda _: norm(2 * width), backend)
 
     def project(self, patches: Tensor) -> Tensor:
-        return self.norm(self.reduction(patches))
+        return self.norm(self.reduce(patches))

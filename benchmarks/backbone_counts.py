@@ -18,7 +18,6 @@ from torch.nn import functional as F
 from benchmarks import backbones, gpu_counter, measure
 from swin_dense import SwinDense
 from swin_dense.backbone.fast import torch_steps
-from swin_dense.ops.modes import cpu_as_accelerator
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 # The same operations in the same order as Swin-T's, on tensors too small to take any time.
@@ -39,6 +38,7 @@ def count(net: nn.Module, shape: tuple[int, ...], dtype: torch.dtype) -> gpu_cou
     images = torch.empty(shape[0], 3, *shape[1:], device=META)
     net.zero_grad()
     torch_steps._constants.cache_clear()
+    torch_steps._plan.cache_clear()
     with torch.set_grad_enabled(net.training), gpu_counter.counting(net) as counts:
         with gpu_counter.autocast(META, dtype):
             maps = net(images)
@@ -49,7 +49,10 @@ def count(net: nn.Module, shape: tuple[int, ...], dtype: torch.dtype) -> gpu_cou
 
 
 def host_times(dtype: torch.dtype, rounds: int) -> dict[str, measure.Timing]:
-    """On tiny CPU tensors. No contender pays the driver for its launches."""
+    """On tiny CPU tensors that take an accelerator's path. No contender pays a driver.
+
+    The tests' mock device would not do: its kernels are Python, and far slower than any launch.
+    """
     images = torch.randn(2, 3, 16, 16)
 
     def step(net: nn.Module, parameters: list[nn.Parameter]) -> None:
@@ -58,7 +61,9 @@ def host_times(dtype: torch.dtype, rounds: int) -> dict[str, measure.Timing]:
             parameter.grad = None
 
     with (
-        cpu_as_accelerator(),
+        mock.patch("swin_dense.backbone.block.on_accelerator", lambda x: True),
+        mock.patch("swin_dense.backbone.patches.on_accelerator", lambda x: True),
+        mock.patch("swin_dense.backbone.patches.linear", F.linear),
         mock.patch.object(F, "scaled_dot_product_attention", _fused_attention),
         mock.patch("swin_dense.backbone.fast.accelerator.NARROW", 4),  # two stages, as in Swin-T
         mock.patch("swin_dense.backbone.kernels.support.HEAD_DIMS", (2,)),  # nothing is built

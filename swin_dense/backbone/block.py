@@ -10,13 +10,13 @@ from torch.utils.checkpoint import checkpoint
 
 from ..ops.modes import is_recording, is_stock, matmul_dtype, on_accelerator
 from .attention import WindowAttention
+from .fast import Settings, Weights
 from .fast.accelerator import Steps, accelerator_block
 from .fast.cpu_block import cpu_block
-from .fast import Settings, Weights
 from .fast.torch_steps import TorchSteps
 from .options import BlockOptions
 
-_FUSED = (nn.LayerNorm, nn.Linear, nn.Linear) * 2
+_FUSED = (nn.LayerNorm, nn.Linear, nn.Linear) * 2  # the types of each branch's layers
 
 
 class Mlp(nn.Module):
@@ -58,36 +58,40 @@ class Block(nn.Module):
         """For a variant, after the network has drawn every linear layer and position table."""
 
     def forward(self, x: Tensor) -> Tensor:
-        gates = self._draw_gates(x)
+        mask = self._draw_drop_path_mask(x)
         compute: Callable[[Tensor, Tensor | None], Tensor] = self._layer_by_layer
         if fusable := self._fusable_layers(x):
             backend = fusable[0].backend_for(x)
             if backend != "triton" and not on_accelerator(x):
-                return cpu_block(x, gates, *self._parts(x, *fusable), self.with_cp)
-            compute = partial(self._in_few_launches, backend, fusable)
+                return cpu_block(x, mask, *self._settings_and_weights(x, *fusable), self.with_cp)
+            compute = partial(self._on_accelerator, backend, fusable)
         if self.with_cp and torch.is_grad_enabled():
-            return checkpoint(compute, x, gates, use_reentrant=False)
-        return compute(x, gates)
+            return checkpoint(compute, x, mask, use_reentrant=False)
+        return compute(x, mask)
 
-    def _layer_by_layer(self, x: Tensor, gates: Tensor | None) -> Tensor:
+    def _layer_by_layer(self, x: Tensor, drop_path_mask: Tensor | None) -> Tensor:
         branches = (self.norm1, getattr(self, self.mixer_name)), (self.norm2, self.mlp)
         for i, (norm, layer) in enumerate(branches):
             branch = norm(layer(x)) if self.post_norm else layer(norm(x))
-            x = x + (branch if gates is None else branch * gates[i, :, None, None, None])
+            if drop_path_mask is not None:
+                branch = branch * drop_path_mask[i, :, None, None, None]
+            x = x + branch
         return x
 
-    def _in_few_launches(
-        self, backend: str, fusable: tuple, x: Tensor, gates: Tensor | None
+    def _on_accelerator(
+        self, backend: str, fusable: tuple, x: Tensor, drop_path_mask: Tensor | None
     ) -> Tensor:
-        settings, weights = self._parts(x, *fusable)
+        settings, weights = self._settings_and_weights(x, *fusable)
         steps: Callable[[Settings, torch.device], Steps] = TorchSteps
         if backend == "triton":
             from .fast.triton_steps import TritonSteps
 
             steps = TritonSteps
-        return accelerator_block(x, gates, settings, weights, steps(settings, x.device))
+        return accelerator_block(x, drop_path_mask, settings, weights, steps(settings, x.device))
 
-    def _parts(self, x: Tensor, attn: WindowAttention, *layers: Any) -> tuple[Settings, Weights]:
+    def _settings_and_weights(
+        self, x: Tensor, attn: WindowAttention, *layers: Any
+    ) -> tuple[Settings, Weights]:
         batch, height, width, _ = x.shape
         window, shift = attn.geometry(height, width)
         tensors = [tensor for layer in layers for tensor in (layer.weight, layer.bias)]
@@ -105,7 +109,7 @@ class Block(nn.Module):
         """
         if self.backend == "reference" or is_recording():
             return None
-        # Not a fake tensor, whose indices would be cached.
+        # A fake tensor is of a subclass. Its indices would be fake too, and end up in the caches.
         if type(x) not in (Tensor, nn.Parameter) or not x.numel():
             return None
         attn, mlp = getattr(self, self.mixer_name), self.mlp
@@ -119,12 +123,12 @@ class Block(nn.Module):
         exact_gelu = is_stock(act := mlp.act, nn.GELU) and act.approximate == "none"
         return (attn, *layers) if exact_gelu and all(map(is_stock, layers, _FUSED)) else None
 
-    def _draw_gates(self, x: Tensor) -> Tensor | None:
-        """Drop path, (2, B): for each branch and image, 0 or 1 / the chance of being kept."""
+    def _draw_drop_path_mask(self, x: Tensor) -> Tensor | None:
+        """(2, B): the factor of each branch and image, 0 or 1 / the chance of being kept."""
         if not self.training or not self.drop_path:
             return None
         kept = torch.rand(2, x.shape[0], device=x.device).ge_(self.drop_path)
-        return kept.to(x.dtype) / (1 - self.drop_path)
+        return kept.div_(1 - self.drop_path).to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"drop_path={self.drop_path:.3g}, backend={self.backend!r}"

@@ -31,7 +31,7 @@ def weight_gradient(grad: Tensor, x: Tensor) -> Tensor:
     if x.dtype != torch.float32 or not suits_onednn(x) or not len(x):  # oneDNN refuses empty sums
         return grad.t() @ x
     # oneDNN copies a transposed left operand, so that had better be the narrower one. But the other
-    # order gives a transposed result, and autograd's copy of that takes four times as long a number.
+    # order gives a transposed result, and autograd copies that four times as slowly.
     (rows, outputs), inputs = grad.shape, x.shape[1]
     if rows * (outputs - inputs) <= 4 * outputs * inputs:
         return linear(grad.t(), x.t())

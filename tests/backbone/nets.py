@@ -55,7 +55,7 @@ def assert_same(actual, expected, tolerance=1e-4):
     assert actual.keys() == expected.keys()
     for name, value in expected.items():
         assert actual[name].shape == value.shape, name
-        error = (actual[name].double() - value.double()).abs().max()
+        error = (actual[name].cpu().double() - value.cpu().double()).abs().max()
         # What leaks through the shift's mask, exp(-100), is subnormal and has few digits.
         limit = tolerance * value.abs().max() + torch.finfo(torch.float32).tiny
         assert error <= limit, f"{name}: {error} in {value.abs().max()}"

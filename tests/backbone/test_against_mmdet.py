@@ -76,5 +76,5 @@ def test_drop_path_rates():
     theirs, ours = upstream(drop_path_rate=0.3), SwinDense(**{**SLIM, "drop_path_rate": 0.3})
     rates = [block.attn.drop.drop_prob for stage in theirs.stages for block in stage.blocks]
     assert [b.drop_path for stage in ours.stages for b in stage.blocks] == pytest.approx(rates)
-    gates = ours.stages[-1].blocks[-1]._draw_gates(torch.zeros(4000, 1))
-    assert gates.mean() == pytest.approx(1, abs=0.05) and not torch.equal(*gates)
+    mask = ours.stages[-1].blocks[-1]._draw_drop_path_mask(torch.zeros(4000, 1))
+    assert mask.mean() == pytest.approx(1, abs=0.05) and not torch.equal(*mask)

@@ -9,7 +9,7 @@ from tests.backbone.kernels.checks import (
     check_backbone,
     check_deterministic,
     check_distributed,
-    check_joins,
+    check_residual_adds,
 )
 from tests.backbone.kernels.oracle import assert_all_close, exact_results, random_inputs, results
 
@@ -42,7 +42,7 @@ def test_cosine_attention(dtype, window):
 @pytest.mark.parametrize("post_norm", [False, True])
 @pytest.mark.parametrize("width", [96, 1536])
 def test_row_kernels(dtype, width, post_norm):
-    check_joins(DEVICE, dtype, torch.float32, width, post_norm)
+    check_residual_adds(DEVICE, dtype, torch.float32, width, post_norm)
 
 
 def test_attention_in_tf32():

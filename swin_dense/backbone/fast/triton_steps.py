@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..kernels import launch, op, rows, support
-from .accelerator import JoinGradients, Norm
 from . import Settings, Weights
+from .accelerator import Norm, ResidualGradients
 
 TILE_NUMBERS = 2048  # 16 for each thread
 FEWEST_ROWS = 16  # for each program that writes partial sums, or those would outweigh the rows
@@ -22,10 +22,12 @@ class TritonSteps:
         support.check_device(device)
         self.programs = launch.most_programs(device)
 
-    def gates(self, by_image: Tensor) -> tuple[Tensor, ...]:
-        return by_image.unbind()
+    def split_mask(self, drop_path_mask: Tensor) -> tuple[Tensor, ...]:
+        return drop_path_mask.unbind()
 
-    def join(self, x: Tensor, branch: Any, gate: Any, norm: Norm | None) -> tuple[Tensor, Any]:
+    def residual_add(
+        self, x: Tensor, branch: Any, mask: Any, norm: Norm | None
+    ) -> tuple[Tensor, Any]:
         if branch is None and norm is None:
             return x, None
         weight, bias, eps = norm or (None, None, 0.0)
@@ -34,37 +36,37 @@ class TritonSteps:
             if tensor is not None:
                 support.check_tensor(name, tensor, shape, x.device)
         stream = None if branch is None else torch.empty_like(x)
-        feed = self._feed_like(x) if norm and not self.settings.post_norm else None
+        normed = self._matmul_input_like(x) if norm and not self.settings.post_norm else None
         tile = _tile(x.shape[1])
         launch.run(
-            rows.join_kernel,
+            rows.residual_add_kernel,
             (-(-x.shape[0] // tile["ROWS"]), 1, 1),
-            (x, branch, gate, weight, bias, stream, feed),
-            dict(tile, **self._join_arguments(x, eps)),
+            (x, branch, mask, weight, bias, stream, normed),
+            dict(tile, **self._residual_arguments(x, eps)),
         )
-        return x if stream is None else stream, feed
+        return x if stream is None else stream, normed
 
-    def join_backward(
-        self, grad: Tensor, grad_feed: Any, normalised: Any, gate: Any, norm: Any, branch: bool
-    ) -> JoinGradients:
+    def residual_add_backward(
+        self, grad: Tensor, grad_input: Any, norm_input: Any, mask: Any, norm: Any, branch: bool
+    ) -> ResidualGradients:
         if norm is None and not branch:
-            return JoinGradients(grad + grad_feed, None, None, None, None, None)
+            return ResidualGradients(grad + grad_input, None, None, None, None, None)
         weight, bias, eps = norm or (None, None, 0.0)
-        of_stream = None if grad_feed is None else torch.empty_like(grad)
-        of_branch = self._feed_like(grad) if branch else None
-        feed = self._feed_like(grad) if norm and not self.settings.post_norm else None
+        of_stream = None if grad_input is None else torch.empty_like(grad)
+        of_branch = self._matmul_input_like(grad) if branch else None
+        normed = self._matmul_input_like(grad) if norm and not self.settings.post_norm else None
         tile = _tile(grad.shape[1])
         programs = self._summing_programs(grad.shape[0], tile["ROWS"], 1)
         sums = grad.new_empty((programs, 3, grad.shape[1]), dtype=torch.float32)
         launch.run(
-            rows.join_backward_kernel,
+            rows.residual_add_backward_kernel,
             (programs, 1, 1),
-            (grad, grad_feed, normalised, gate, weight, bias, of_stream, of_branch, feed, sums),
-            dict(tile, **self._join_arguments(grad, eps)),
+            (grad, grad_input, norm_input, mask, weight, bias, of_stream, of_branch, normed, sums),
+            dict(tile, **self._residual_arguments(grad, eps)),
         )
         stream = grad if of_stream is None else of_stream
         of_branch_bias, of_weight, of_bias = sums.sum(0).unbind()
-        return JoinGradients(stream, of_branch, of_branch_bias, of_weight, of_bias, feed)
+        return ResidualGradients(stream, of_branch, of_branch_bias, of_weight, of_bias, normed)
 
     def gelu_backward(self, grad: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         (tokens, width), columns = hidden.shape, 128
@@ -105,11 +107,11 @@ class TritonSteps:
         geometry = s.heads, s.window, s.shift, s.scale
         return qkv.view(*s.shape, -1), w.qkv_bias, w.table, *geometry, w.logit_scales
 
-    def _join_arguments(self, x: Tensor, eps: float) -> dict[str, Any]:
+    def _residual_arguments(self, x: Tensor, eps: float) -> dict[str, Any]:
         (_, height, width), post_norm = self.settings.shape, self.settings.post_norm
         return dict(tokens=x.shape[0], per_image=height * width, eps=eps, POST_NORM=post_norm)
 
-    def _feed_like(self, x: Tensor) -> Tensor:
+    def _matmul_input_like(self, x: Tensor) -> Tensor:
         return torch.empty_like(x, dtype=self.settings.dtype)
 
     def _summing_programs(self, tokens: int, tile_rows: int, across: int) -> int:
@@ -118,7 +120,7 @@ class TritonSteps:
 
 @cache
 def _tile(width: int) -> dict[str, int]:
-    """Whole rows, as a norm needs them."""
+    """The kernels' constants for a tile of whole rows, which a norm needs."""
     columns = 1 << (width - 1).bit_length()
     warps = min(max(4, 4 * columns // TILE_NUMBERS), 32)
     tile_rows = max(1, TILE_NUMBERS // columns)

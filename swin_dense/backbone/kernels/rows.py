@@ -1,15 +1,15 @@
 """The kernels between a block's matmuls. Each takes a tile of ROWS tokens, and computes in fp32.
 
-A join (see fast/accelerator.py) is the residual sum with drop path, a norm and a cast. An argument
-that is None leaves its part out of the build. Gradients of biases and norms add up in each
-program over its own tiles, and torch adds the programs' sums, so their order is fixed.
+A residual add (see fast/accelerator.py) includes drop path, a norm and a cast. An argument that is
+None leaves its part out of the build. Gradients of biases and norms add up in each program over
+its own tiles, and torch adds the programs' sums, so their order is fixed.
 """
 
 import triton
 import triton.language as tl
 
 # Triton would otherwise build anew whenever one of these is 1 or a multiple of 16.
-_SIZES = ["gate", "tokens", "per_image"]
+_SIZES = ["drop_path_mask", "tokens", "per_image"]
 
 
 @triton.jit
@@ -46,21 +46,21 @@ def affine(standard, weight, bias, columns, WIDTH: tl.constexpr):
 
 
 @triton.jit
-def gated(tile, gate, rows, tokens, per_image):
-    if gate is not None:
-        tile *= load(gate + rows // per_image, rows < tokens)
+def drop_path(tile, drop_path_mask, rows, tokens, per_image):
+    if drop_path_mask is not None:
+        tile *= load(drop_path_mask + rows // per_image, rows < tokens)
     return tile
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def join_kernel(
+def residual_add_kernel(
     x,  # (tokens, WIDTH)
     branch,
-    gate,  # (B,)
+    drop_path_mask,  # (B,)
     weight,  # of the norm
     bias,
-    stream,  # written: x + gate * branch
-    feed,  # written: the stream's norm
+    stream,  # written: x + drop_path_mask * branch
+    branch_input,  # written: the stream's norm
     tokens,
     per_image,
     eps,
@@ -78,26 +78,26 @@ def join_kernel(
         if POST_NORM:
             added, _ = standardise(added, inside, eps, WIDTH)
             added = affine(added, weight, bias, columns, WIDTH)
-        total += gated(added, gate, rows, tokens, per_image)
+        total += drop_path(added, drop_path_mask, rows, tokens, per_image)
         # The norm reads the sum as it is stored, as the backward pass will.
         total = total.to(stream.dtype.element_ty).to(tl.float32)
         store(stream + at, total, inside)
-    if feed is not None:
+    if branch_input is not None:
         total, _ = standardise(total, inside, eps, WIDTH)
-        store(feed + at, affine(total, weight, bias, columns, WIDTH), inside)
+        store(branch_input + at, affine(total, weight, bias, columns, WIDTH), inside)
 
 
 @triton.jit(do_not_specialize=_SIZES)
-def join_backward_kernel(
+def residual_add_backward_kernel(
     grad_stream,  # (tokens, WIDTH)
-    grad_feed,
+    grad_branch_input,
     normalised,  # the norm's input: the stream, or with POST_NORM the branch
-    gate,
+    drop_path_mask,
     weight,
     bias,
     grad_x,  # written
     grad_branch,  # written
-    feed,  # written again
+    branch_input,  # written again
     sums,  # written: (programs, 3, WIDTH), for the branch's bias and the norm's weight and bias
     tokens,
     per_image,
@@ -119,17 +119,17 @@ def join_backward_kernel(
         if weight is not None:
             standard, factor = standardise(load(normalised + at, inside), inside, eps, WIDTH)
             gain = load(weight + columns, columns < WIDTH)
-        if grad_feed is not None:
-            from_feed = load(grad_feed + at, inside)
+        if grad_branch_input is not None:
+            from_branch = load(grad_branch_input + at, inside)
             if not POST_NORM:
-                store(feed + at, affine(standard, weight, bias, columns, WIDTH), inside)
-                weight_sum += from_feed * standard
-                bias_sum += from_feed
-                from_feed = standardise_backward(from_feed * gain, standard, factor, WIDTH)
-            grad += from_feed
+                store(branch_input + at, affine(standard, weight, bias, columns, WIDTH), inside)
+                weight_sum += from_branch * standard
+                bias_sum += from_branch
+                from_branch = standardise_backward(from_branch * gain, standard, factor, WIDTH)
+            grad += from_branch
             store(grad_x + at, grad, inside)
         if grad_branch is not None:
-            grad = gated(grad, gate, rows, tokens, per_image)
+            grad = drop_path(grad, drop_path_mask, rows, tokens, per_image)
             if POST_NORM:
                 weight_sum += grad * standard
                 bias_sum += grad

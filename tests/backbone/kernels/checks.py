@@ -31,8 +31,8 @@ def check_attention(
     assert_all_close(actual, expected, tolerance or TOLERANCE[dtype])
 
 
-def check_joins(device, dtype, stream_dtype, width, post_norm):
-    """The row kernels against autograd in float64, with a gate for each of three images."""
+def check_residual_adds(device, dtype, stream_dtype, width, post_norm):
+    """The row kernels against autograd in float64, with drop path for each of three images."""
     from swin_dense.backbone.fast.triton_steps import TritonSteps
 
     def draw(*shape, dtype=torch.float32):
@@ -45,31 +45,33 @@ def check_joins(device, dtype, stream_dtype, width, post_norm):
         Settings(shape, 1, 1, 0, 1, post_norm, (eps, eps), dtype), torch.device(device)
     )
     (x, x64), (grad, grad64) = (draw(tokens, width, dtype=stream_dtype) for _ in range(2))
-    (y, y64), (grad_feed, grad_feed64) = (draw(tokens, width, dtype=dtype) for _ in range(2))
+    (y, y64), (grad_normed, grad_normed64) = (draw(tokens, width, dtype=dtype) for _ in range(2))
     (weight, weight64), (bias, bias64) = draw(width), draw(width)
-    gate, norm = x.new_tensor([1.25, 0, 1.25]), Norm(weight, bias, eps)
+    mask, norm = x.new_tensor([1.25, 0, 1.25]), Norm(weight, bias, eps)
 
-    stream, feed = steps.join(x, y, gate, norm)
-    back = steps.join_backward(grad, grad_feed, y if post_norm else stream, gate, norm, True)
+    stream, normed = steps.residual_add(x, y, mask, norm)
+    back = steps.residual_add_backward(
+        grad, grad_normed, y if post_norm else stream, mask, norm, True
+    )
     actual = dict(stream=stream, x=back.stream, y=back.branch, y_sum=back.branch_bias)
     actual |= dict(weight=back.norm, bias=back.norm_bias)
 
     def layer_norm(z):
         return torch.layer_norm(z, (width,), weight64, bias64, eps)
 
-    stream64 = x64 + gate.repeat_interleave(15)[:, None] * (layer_norm(y64) if post_norm else y64)
-    feed64 = stream64 if post_norm else layer_norm(stream64)
-    (stream64 * grad64 + feed64 * grad_feed64).sum().backward()
+    stream64 = x64 + mask.repeat_interleave(15)[:, None] * (layer_norm(y64) if post_norm else y64)
+    normed64 = stream64 if post_norm else layer_norm(stream64)
+    (stream64 * grad64 + normed64 * grad_normed64).sum().backward()
     expected = dict(stream=stream64, x=x64.grad, y=y64.grad, y_sum=y64.grad.sum(0))
     expected |= dict(weight=weight64.grad, bias=bias64.grad)
     if not post_norm:
-        actual |= dict(feed=feed, feed_again=back.feed)
-        expected |= dict(feed=feed64, feed_again=feed64)
+        actual |= dict(normed=normed, normed_again=back.branch_input)
+        expected |= dict(normed=normed64, normed_again=normed64)
 
     activation = torch.nn.functional.gelu(y64)
-    (of_hidden,) = torch.autograd.grad(activation, y64, grad_feed64)
+    (of_hidden,) = torch.autograd.grad(activation, y64, grad_normed64)
     names = "hidden", "hidden_sum", "activation"
-    actual |= zip(names, steps.gelu_backward(grad_feed.clone(), y), strict=True)
+    actual |= zip(names, steps.gelu_backward(grad_normed.clone(), y), strict=True)
     expected |= zip(names, (of_hidden, of_hidden.sum(0), activation), strict=True)
     assert_all_close(actual, expected, TOLERANCE[dtype])
 

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.skipif(triton.knobs.runtime.interpret, reason="TRITON_I
 
 
 def work():
-    """All that may choose a build: models, dtypes, gates, sizes of 1 and 16, alignment, 64 bits."""
+    """All that may choose a build: models, dtypes, masks, sizes of 1 and 16, alignment, 64 bits."""
     from swin_dense.backbone.kernels import launch, rows
 
     size = dict(embed_dims=16, depths=(2, 1), num_heads=(1, 1), drop_path_rate=0.5)

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.backbone.kernels.checks import check_joins
+from tests.backbone.kernels.checks import check_residual_adds
 from tests.backbone.kernels.interpreter import interpreted
 
 pytest.importorskip("triton", minversion="3.6")
@@ -24,4 +24,4 @@ pytest.importorskip("triton", minversion="3.6")
 @interpreted
 def test_values_and_gradients(dtype, stream_dtype, width, post_norm):
     with mock.patch("swin_dense.backbone.kernels.launch.most_programs", lambda device: 2):
-        check_joins("cpu", dtype, stream_dtype, width, post_norm)
+        check_residual_adds("cpu", dtype, stream_dtype, width, post_norm)

@@ -13,7 +13,7 @@ import torch
 from benchmarks import measure
 from swin_dense.images import read_image
 from swin_dense.inference.loading import load_model
-from swin_dense.inference.onnx_files import outputs_of, read_export, session_of
+from swin_dense.inference.onnx_files import open_session, read_export, run_session
 from swin_dense.tasks import TASKS
 from swin_dense.tasks.traceable import TraceableBackbone
 
@@ -37,9 +37,9 @@ def main() -> None:
         torch.nn.functional.interpolate(pixels, args.size, mode="bilinear").contiguous().numpy()
     )
 
-    work, sizes = {"PyTorch": torch.no_grad()(partial(net.tested, images))}, {}
+    work, sizes = {"PyTorch": torch.no_grad()(partial(net.expected_outputs, images))}, {}
     for file in args.files:
-        work[file.name] = partial(outputs_of, session_of(read_export(file)), images)
+        work[file.name] = partial(run_session, open_session(read_export(file)), images)
         sizes[file.name] = f"{file.stat().st_size / 1e6:.1f} MB"
     timings = measure.time_in_turn(work, cpu, args.rounds)
     rows = [

@@ -1,4 +1,4 @@
-"""What a prediction gives: one type per task, in the original image's coordinates."""
+"""What the results of all tasks share. Each task's own type is in `tasks/NAME/result.py`."""
 
 import json
 from collections.abc import Sequence
@@ -7,16 +7,19 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from .images import MAX_PIXELS, read_image
 from .images.rasters import open_raster
 
-DRAWN_SCORE = 0.3
+DRAWN_SCORE = 0.3  # a detector's threshold, if validation has not found a better one
 _OVERVIEW_SIDE = 8192
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Result:
+    """A prediction, in the coordinates of the original image."""
+
     class_names: tuple[str, ...] = field(repr=False)
     height: int
     width: int
@@ -26,8 +29,16 @@ class Result:
     frame: int | None = None  # in a video, from 0
     time: float | None = None  # seconds since the first frame
 
+    def draw(self) -> Image.Image:
+        """Return the image with the prediction drawn on it."""
+        raise NotImplementedError
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the result as an entry of `predictions.json`."""
+        return {"width": self.width, "height": self.height}
+
     def _pixels(self) -> np.ndarray:
-        """Reduced, for a raster that is too large to read."""
+        """Return the image, or an overview of a raster that is too large to read whole."""
         assert self.image is not None
         if not isinstance(self.image, Path):
             return self.image
@@ -36,16 +47,13 @@ class Result:
             return raster.overview(_OVERVIEW_SIDE if huge else max(raster.size))
         return read_image(self.image)
 
-    def _size(self) -> dict[str, int]:
-        return {"width": self.width, "height": self.height}
-
 
 def label_dtype(classes: int) -> type[np.unsignedinteger]:
     return np.uint8 if classes < 256 else np.uint16
 
 
 def names_for(outputs: int, class_names: Sequence[str]) -> tuple[str, ...]:
-    """A config's head may have more outputs than its dataset has classes."""
+    """Name every output of a head, which may have more outputs than its dataset has classes."""
     return (*class_names, *(f"output {label}" for label in range(len(class_names), outputs)))
 
 

@@ -1,38 +1,17 @@
 """`swin-dense export CHECKPOINT --out M.onnx`."""
 
 import argparse
-from pathlib import Path
 
-from ..exporting.export import Export, export
+from ..exporting.export import Export, ExportOptions, export
+from .flags import add_flags, keywords_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "checkpoint",
-        metavar="CHECKPOINT",
-        help="a file, a work folder, or a shipped config's name for its published weights; "
-        "with --backbone, also any Swin's weights, hub id or URL",
-    )
-    parser.add_argument(
-        "--out", required=True, metavar="M.onnx", type=Path, help="the file to write"
-    )
-    parser.add_argument(
-        "--config", help="a path or a shipped config's name, for another program's checkpoint"
-    )
-    parser.add_argument(
-        "--backbone", action="store_true", help="the backbone alone, with one output per level"
-    )
-    parser.add_argument(
-        "--int8",
-        action="store_true",
-        help="quantize for the CPU: calibrated on the training split, scored beside fp32 on val",
-    )
-    parser.add_argument("--data", metavar="DIR", help="for --int8 (default: as in training)")
+    add_flags(parser, ExportOptions)
 
 
 def run(args: argparse.Namespace) -> None:
-    keywords = {name: getattr(args, name) for name in ("config", "backbone", "int8", "data")}
-    done = export(args.checkpoint, args.out, **keywords)
+    done = export(**keywords_of(args, ExportOptions))
     print("ONNX Runtime against PyTorch:", *done.checks, sep="\n  ")
     if done.trials:
         _print_trials(done)
@@ -40,6 +19,8 @@ def run(args: argparse.Namespace) -> None:
     for name, shape in done.shapes.items():
         role = "input" if name == "images" else "output"
         print(f"  {role:7}{name:12}{' x '.join(map(str, shape))}")
+    if not done.trials:
+        print('For OpenVINO, set INFERENCE_PRECISION_HINT to "f32": its bf16 changes results.')
 
 
 def _print_trials(done: Export) -> None:

@@ -1,16 +1,55 @@
 """From a checkpoint to a checked ONNX file."""
+# ruff: noqa: RUF009  (`setting` returns a dataclass field)
 
 import os
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
 from pathlib import Path
 
 from ..console import user_facing
-from ..errors import CheckpointError, ConfigError, OutputError
-from ..messages import option, require_extra
-from ..options import SWITCH, EvaluateOptions
+from ..errors import CheckpointError, ConfigError, DataError, OutputError
+from ..installation import require_packages
+from ..messages import option
+from ..options import PATH, SOURCE, EvaluateOptions, Kind, Options, setting, switch
 from ..outputs import atomic_file
 
 Source = str | os.PathLike[str]
+_ONNX_FILE = Kind(
+    "a file name that ends in .onnx",
+    lambda path: PATH.accepts(path) and Path(path).suffix.lower() == ".onnx",
+    PATH.convert,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions(Options):
+    checkpoint: str = setting(
+        SOURCE,
+        "CHECKPOINT",
+        "a file, a work folder, or a shipped config's name for its published weights; "
+        "with --backbone, also any Swin's weights, hub id or URL",
+        MISSING,
+        positional=True,
+    )
+    out: Path = setting(_ONNX_FILE, "M.onnx", "the file to write", MISSING)
+    config: str | None = setting(
+        SOURCE, "CONFIG", "a path or a shipped config's name, for another program's checkpoint"
+    )
+    backbone: bool = switch("the backbone alone, with one output per level")
+    int8: bool = switch(
+        "quantize for the CPU: calibrated on the training split, scored beside fp32 on val"
+    )
+    data: Path | None = setting(PATH, "DIR", "for --int8 (default: as in training)")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.data and not self.int8:
+            raise ConfigError(
+                f"{option('data')} is for calibration, and needs {option('int8', True)}."
+            )
+        if self.data and not self.data.exists():
+            raise DataError(
+                f"{option('data', self.data)} does not exist. Give the dataset's folder."
+            )
 
 
 @dataclass(frozen=True)
@@ -52,33 +91,26 @@ def export(
         int8: quantize it, calibrated on the training split, and score it beside fp32 on val.
         data: the dataset for that. The default is the one that the model was trained on.
     """
-    options = EvaluateOptions(checkpoint=checkpoint, config=config, data=data)  # type: ignore[arg-type]
-    for name, value in dict(backbone=backbone, int8=int8).items():
-        if not SWITCH.accepts(value):
-            raise ConfigError(f"{option(name)} takes {SWITCH.wanted}, not {value!r}.")
-    if data and not int8:
-        raise ConfigError(f"{option('data')} is for calibration, and needs {option('int8', True)}.")
-    path = Path(out).expanduser() if isinstance(out, str | os.PathLike) else None
-    if path is None or path.suffix.lower() != ".onnx" or path.is_dir():
-        raise ConfigError(f"{option('out')} must name a file that ends in .onnx, not {out}.")
-    require_extra("export", "Export", "onnx", "onnxruntime")
-    _require_ours(path)
+    options = ExportOptions(**locals())
+    require_packages("Export", "onnx", "onnxruntime")
+    _require_ours(options.out)
 
-    from .check import checked
-    from .tracing import traced_checkpoint
+    from .tracing import check_against_torch, trace_checkpoint
 
-    with user_facing(), atomic_file(path) as file:
-        net, model = traced_checkpoint(checkpoint, config, backbone)
-        checks = checked(model, net, checkpoint)
+    with user_facing(), atomic_file(options.out) as file:
+        net, model = trace_checkpoint(checkpoint, config, backbone)
+        checks = check_against_torch(model, net, checkpoint)
         trials: dict[str, Trial] = {}
         sensitive: tuple[str, ...] = ()
         if int8:
             from .int8 import quantize_and_try
 
-            trials, sensitive = quantize_and_try(model, options)
+            testing = EvaluateOptions.from_keywords(checkpoint=checkpoint, config=config, data=data)
+            measured, sensitive = quantize_and_try(model, testing)
+            trials = {name: Trial(**fields) for name, fields in measured.items()}
         file.write(model.SerializeToString())
     images = ["batch", net.model.backbone.in_channels, "height", "width"]
-    return Export(path, {"images": images, **net.outputs}, checks, trials, sensitive)
+    return Export(options.out, {"images": images, **net.outputs}, checks, trials, sensitive)
 
 
 def _require_ours(out: Path) -> None:

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import replace
+from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -28,21 +29,20 @@ from ..data.description import spread
 from ..data.folder import Folder
 from ..data.inspection import inspect_dataset
 from ..errors import DataError
+from ..evaluation.loop import predictions
 from ..evaluation.scores import plain_scores
 from ..inference.exported_model import ExportedModel
-from ..inference.inputs import Failure, open_image, still_of
-from ..inference.running import predict_tiled, predict_whole
+from ..inference.inputs import as_input, open_image
+from ..inference.options import PredictorOptions
+from ..inference.predictor import Predictor
 from ..messages import option
 from ..options import EvaluateOptions
 from ..progress import tracked
-from ..results import Result
 from ..tasks import TASKS, task_for
 from ..tiles import Tiling
 from ..training.isolation import isolated
 from ..training.remembered import recall
 from ..training.resolve import resolve_for_testing
-from ..training.tiled_evaluation import add_result, label_steps
-from .export import Trial
 from .quantization import quantize
 
 _log = logging.getLogger("swin_dense")
@@ -54,8 +54,8 @@ _MOST_POINTS_LOST = 1
 
 def quantize_and_try(
     model: onnx.ModelProto, options: EvaluateOptions
-) -> tuple[dict[str, Trial], tuple[str, ...]]:
-    """Changes `model`. Gives the trials of "fp32" and "int8", and the layers kept in fp32."""
+) -> tuple[dict[str, dict], tuple[str, ...]]:
+    """Change `model`. Return a `Trial`'s fields for "fp32" and "int8", and the fp32 layers."""
     checkpoint = options.checkpoint
     config = options.config or published_config(checkpoint)
     options = replace(options, config=str(config) if config else None)
@@ -76,7 +76,8 @@ def quantize_and_try(
         else:
             scores, seconds = _scores(files, val, metrics)
             _warn_of_losses(task, **scores)
-    return {k: Trial(scores[k], sizes[k], statistics.median(seconds[k])) for k in files}, kept
+    medians = {name: statistics.median(seconds[name]) for name in files}
+    return {k: dict(scores=scores[k], size=sizes[k], seconds=medians[k]) for k in files}, kept
 
 
 @contextmanager
@@ -89,7 +90,7 @@ def _unlogged() -> Iterator[None]:
 
 
 def _runnable(model: onnx.ModelProto, checkpoint: Any) -> ExportedModel:
-    return ExportedModel(copy.deepcopy(model), Path(checkpoint), "cpu")
+    return ExportedModel(copy.deepcopy(model), Path(checkpoint), PredictorOptions(device="cpu"))
 
 
 def _split(options: EvaluateOptions, folder: str) -> tuple[Any, Any]:
@@ -101,8 +102,7 @@ def _split(options: EvaluateOptions, folder: str) -> tuple[Any, Any]:
     cfg.work_dir = folder
     resolve_for_testing(cfg, recall(cfg, options, checkpoint), checkpoint)
     task, dataset = task_for(cfg), innermost_dataset(cfg.test_dataloader)
-    if task.can_tile:  # and so its images may be huge
-        dataset["pipeline"] = label_steps(dataset["pipeline"])
+    dataset["pipeline"] = task.label_steps(dataset["pipeline"])
     DefaultScope.get_instance(f"export-{options.split}", scope_name=task.scope)
     return DATASETS.build(dataset), cfg.test_evaluator
 
@@ -134,7 +134,7 @@ def _inputs(model: ExportedModel, paths: list[Any], label: str) -> Iterator[np.n
     tile = model.tile or (None if model.test_steps else _UNRESIZED_TILE)
     count, tiles = CALIBRATION_IMAGES if model.tile else len(paths), random.Random(0)
     for number in tracked(range(count), label, count):
-        image = open_image(still_of(paths[number % len(paths)]), model)
+        image = open_image(as_input(paths[number % len(paths)]), model)
         rows, columns = (slice(0, side) for side in image.size)
         if tile:
             rows, columns = tiles.choice(Tiling.of(tile).windows(image.size))
@@ -147,23 +147,18 @@ def _scores(files: dict[str, ExportedModel], dataset: Any, metrics: Any) -> tupl
     evaluators, seconds = {name: Evaluator(metrics) for name in files}, defaultdict(list)
     for evaluator in evaluators.values():
         evaluator.dataset_meta = dataset.metainfo
-    for number in tracked(range(len(dataset)), "scoring", len(dataset)):
-        for name, model in files.items():
-            sample, start = dataset[number]["data_samples"], time.perf_counter()
-            result = _predicted(model, sample.img_path)
+    task, numbers, runs = TASKS[files["fp32"].task].openmmlab, range(len(dataset)), {}
+    for name, model in files.items():
+        samples = (dataset[number]["data_samples"] for number in numbers)
+        runs[name] = predictions(Predictor.for_scoring(model), samples, attrgetter("img_path"))
+    for _ in tracked(numbers, "scoring", len(dataset)):
+        for name, run in runs.items():
+            start = time.perf_counter()
+            sample, result = next(run)
             seconds[name].append(time.perf_counter() - start)
-            add_result(sample, result)
+            task.put_result(sample, result)
             evaluators[name].process([sample])
     return {k: plain_scores(each.evaluate(len(dataset))) for k, each in evaluators.items()}, seconds
-
-
-def _predicted(model: ExportedModel, path: str) -> Result:
-    if model.tile:
-        return predict_tiled(model, path, Tiling.of(model.tile))
-    (result,) = predict_whole(model, [still_of(path)], 1, False)
-    if isinstance(result, Failure):
-        raise result.error
-    return result
 
 
 def _feature_errors(files: dict[str, ExportedModel], paths: list[Any]) -> tuple[dict, dict]:

@@ -17,7 +17,7 @@ import onnx
 from onnx.helper import make_node, make_opsetid
 from onnx.numpy_helper import from_array, to_array
 
-from ..inference.onnx_files import outputs_of, session_of, set_outputs
+from ..inference.onnx_files import open_session, run_session, set_outputs
 
 # The stem, V2's position bias and the layers that predict: little work, and all depends on them.
 _ALWAYS_FP32 = re.compile(r"patch_embed|cpb_mlp|(rpn|fc)_(cls|reg)|conv_(logits|seg)|/head/")
@@ -53,7 +53,7 @@ def quantize(model: onnx.ModelProto, images: Iterable[np.ndarray]) -> tuple[str,
             if setting.name == "sampling_ratio" and setting.i <= 0:
                 setting.i = _ROI_SAMPLES
     layers = _layers(model.graph)
-    ranges = _calibrated(model, layers, images)
+    ranges = _calibrate(model, layers, images)
     kept = _most_sensitive(layers, ranges)
     names = tuple(layer.node.name.strip("/").rpartition("/")[0].replace("/", ".") for layer in kept)
     _rewrite(model, [layer for layer in layers if layer not in kept], ranges)
@@ -87,7 +87,7 @@ def _layers(graph: onnx.GraphProto) -> list[_Layer]:
     return layers
 
 
-def _calibrated(
+def _calibrate(
     model: onnx.ModelProto, layers: list[_Layer], images: Iterable[np.ndarray]
 ) -> dict[str, _Range]:
     """Each range holds 0, and spans the mean over the images of their extremes."""
@@ -95,9 +95,9 @@ def _calibrated(
     channel_axes |= {layer.output: 1 for layer in layers if layer.is_conv}
     probe = copy.deepcopy(model)
     set_outputs(probe, list(channel_axes))
-    session, seen = session_of(probe), defaultdict(list)
+    session, seen = open_session(probe), defaultdict(list)
     for batch in images:
-        for name, x in outputs_of(session, batch).items():
+        for name, x in run_session(session, batch).items():
             axes = list(range(x.ndim))
             power = np.einsum(x, axes, x, axes, [axes[channel_axes[name]]])
             seen[name].append([x.min(initial=0), x.max(initial=0), *power * len(power) / x.size])
@@ -151,7 +151,7 @@ def _rewrite(model: onnx.ModelProto, layers: list[_Layer], ranges: dict[str, _Ra
             operands = [source, *scale_and_zero(source)]
             nodes.append(make_node("QuantizeLinear", operands, [quantized[source]]))
         x, (x_scale, x_zero) = quantized[source], scale_and_zero(source)
-        levels, steps = _rounded_weight(layer)
+        levels, steps = _round_weight(layer)
         w_scale, w_zero = constant(steps), constant(np.int8(0))
         if layer.is_conv:
             bias = (layer.bias / steps.astype(float) / ranges[source].step).clip(-(2**30), 2**30)
@@ -175,7 +175,7 @@ def _rewrite(model: onnx.ModelProto, layers: list[_Layer], ranges: dict[str, _Ra
     set_outputs(model, [output.name for output in graph.output])
 
 
-def _rounded_weight(layer: _Layer) -> tuple[np.ndarray, np.ndarray]:
+def _round_weight(layer: _Layer) -> tuple[np.ndarray, np.ndarray]:
     """As int8, and each output channel's step. One of no weights must still hold its bias."""
     rows = layer.weight.reshape(len(layer.weight), -1)
     steps = np.maximum(np.abs(rows).max(axis=1) / _WEIGHT_LEVELS, 1e-6 * np.abs(layer.bias) + 1e-12)

@@ -49,14 +49,18 @@ def draw_instances(
     if colours is None:
         colours = [colour_of(int(label) if len(names) > 1 else i) for i, label in enumerate(labels)]
 
+    line_widths = [max(1, round(size / 8)) for size in text_sizes]
+    smallest_first = np.argsort(sides, kind="stable")
+    if masks is not None:
+        tinted = np.zeros(picture.size[::-1], bool)
+        for i in smallest_first:
+            if (mask := masks[i]) is not None:
+                _paint_mask(picture, mask, colours[i], line_widths[i], tinted)
     draw = ImageDraw.Draw(picture)
-    for i in np.argsort(-sides, kind="stable"):
-        line_width = max(1, round(text_sizes[i] / 8))
-        if masks is not None and (mask := masks[i]) is not None:
-            _paint_mask(picture, mask, colours[i], line_width)
+    for i in smallest_first[::-1]:
         x0, y0, x1, y1 = boxes[i].round().astype(int).tolist()
         corners = (x0, y0, max(x0, x1 - 1), max(y0, y1 - 1))
-        draw.rectangle(corners, outline=colours[i], width=line_width)
+        draw.rectangle(corners, outline=colours[i], width=line_widths[i])
 
     tags = _Tags(picture)
     for i in range(len(boxes)) if scores is None else np.argsort(-np.asarray(scores)):
@@ -166,7 +170,10 @@ def _nearest(source: int, target: int) -> np.ndarray:
     return (2 * np.arange(target) + 1) * source // (2 * target)
 
 
-def _paint_mask(picture: Image.Image, rle: Mapping[str, Any], colour: Colour, line: int) -> None:
+def _paint_mask(
+    picture: Image.Image, rle: Mapping[str, Any], colour: Colour, line: int, tinted: np.ndarray
+) -> None:
+    """Outline a mask, and tint those of its pixels that no other mask has, so the photo shows."""
     patch = Patch.from_rle(rle)
     scale = np.array(picture.size) / rle["size"][::-1]
     x0, y0, x1, y1 = (np.tile(scale, 2) * patch.box).round().astype(int).tolist()
@@ -177,8 +184,9 @@ def _paint_mask(picture: Image.Image, rle: Mapping[str, Any], colour: Colour, li
         inside = cv2.resize(inside, (x1 - x0, y1 - y0), interpolation=cv2.INTER_NEAREST_EXACT)
     kernel = np.ones((2 * line + 1, 2 * line + 1), np.uint8)
     core = cv2.erode(inside, kernel, borderType=cv2.BORDER_CONSTANT, borderValue=(0,))
-    opacity = inside * np.uint8(235)
-    opacity -= core * np.uint8(135)
+    opacity = (inside - core) * np.uint8(235)
+    opacity += core * ~tinted[y0:y1, x0:x1] * np.uint8(100)
+    tinted[y0:y1, x0:x1] |= inside.view(bool)
     picture.paste(colour, (x0, y0), Image.fromarray(opacity))
 
 

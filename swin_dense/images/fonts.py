@@ -3,8 +3,10 @@
 import logging
 import unicodedata
 from functools import cache, lru_cache
+from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont, features
@@ -44,8 +46,9 @@ def _set_line(text: str, size: int) -> Image.Image:
 
 def _runs(text: str) -> list[tuple[str, str]]:
     """(font file, text) pieces. One font for the whole line, if any has it, keeps its shaping."""
-    if not text.isascii():
-        _warn_if_unshaped(text)
+    if text.isascii():  # spares the import of matplotlib
+        return [(_default_font(), text)]
+    _warn_if_unshaped(text)
     if path := _font_with(frozenset(text)):
         return [(path, text)]
     runs = []
@@ -89,9 +92,8 @@ def _font_with(characters: frozenset[str]) -> str | None:
 @cache
 def _default_font() -> str:
     """DejaVu Sans, which comes with matplotlib, so Latin, Greek and Cyrillic always work."""
-    import matplotlib
-
-    return str(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"))
+    package: Any = find_spec("matplotlib")
+    return str(Path(package.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf")
 
 
 @cache

@@ -2,58 +2,86 @@
 
 import json
 import logging
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import cv2
 import numpy as np
 import onnx
+from PIL import Image
 
 from ..errors import CheckpointError, ConfigError
-from ..images.rle import Patch
 from ..messages import option
-from ..results import names_for
-from ..tasks.classification.result import Classification
-from ..tasks.detection.result import Detections
-from .model import ClassScores, Output, Prepared
-from .onnx_files import has_cuda, outputs_of, session_of, set_constant, set_outputs
-from .resizing import resizer_for
+from ..tasks import TASKS
+from ..tasks.base import Output, Prepared
+from . import onnx_files
+from .options import PredictorOptions
 
 _log = logging.getLogger("swin_dense")
 
 _PLAIN_TEXT = ("task", "pixel_type")  # the other metadata is JSON
-_MASK_MAPS = "mask_probabilities"
+_INTERPOLATIONS = dict(
+    nearest=cv2.INTER_NEAREST,
+    bilinear=cv2.INTER_LINEAR,
+    bicubic=cv2.INTER_CUBIC,
+    area=cv2.INTER_AREA,
+    lanczos=cv2.INTER_LANCZOS4,
+)
+_LONGEST_ASPECT = 16  # as in CentralAreaCrop
+
+
+def open_exported(path: Path, options: PredictorOptions) -> "ExportedModel":
+    for name in ("config", "tta", "amp"):
+        if getattr(options, name) not in (None, False, "off"):
+            raise ConfigError(f"{option(name)} needs a checkpoint, and {path} is an exported file.")
+    model = ExportedModel(onnx_files.read_export(path), path, options)
+    if model.task == "backbone":
+        raise ConfigError(f"{path} is a backbone alone, and predicts nothing. Export the model.")
+    if model.task not in TASKS:
+        raise CheckpointError(f"{path} is for {model.task}, which needs a later swin-dense.")
+    return model
 
 
 class ExportedModel:
-    """Takes `model` over. `limits` are new values for a detector's constants."""
+    """Changes `model`, and does not keep it."""
 
-    def __init__(
-        self, model: onnx.ModelProto, path: Path, device: str | None = None, **limits: float | None
-    ) -> None:
+    def __init__(self, model: onnx.ModelProto, path: Path, options: PredictorOptions) -> None:
         self.path = path
-        self._facts = facts = _metadata(model, path)
-        if "mask_threshold" not in facts and "pixel_type" not in facts:
-            facts |= _unstated_by_release_0_1(model)
-        self.task, self.class_names = facts["task"], tuple(facts.get("classes", ()))
-        self.pixel_type, self.tile = facts.get("pixel_type"), facts.get("tile")
-        self.best_threshold = facts.get("best_threshold")
+        self._metadata = metadata = {"classes": [], **_read_metadata(model, path)}
+        self.task, self.class_names = metadata["task"], tuple(metadata["classes"])
+        self.pixel_type, self.tile = metadata.get("pixel_type"), metadata.get("tile")
+        by_class = metadata.get("class_thresholds", {})
+        self.validation: Any = {"per_class": {k: {"score_thr": x} for k, x in by_class.items()}}
+        if "best_threshold" in metadata:
+            self.validation["score_thr"] = metadata["best_threshold"]
         self.channels = model.graph.input[0].type.tensor_type.shape.dim[1].dim_value
-        self.test_steps, self._resizers = facts["test_steps"], []
-        for step in self.test_steps:
+        self.test_steps, self._resizers = metadata["test_steps"], []
+        for step in self._steps_at(options.image_size):
             if (resizer := resizer_for(step)) is None:
                 raise CheckpointError(
                     f"The images of {path} go through {step}, which is known only to OpenMMLab. "
                     "Predict with the checkpoint."
                 )
             self._resizers.append(resizer)
-        if self.task == "detection":
-            self._set_limits(model, limits)
-            # The file's masks have the size of its input. Ours are pasted at the image's own.
+
+        self.score_thr, self._takes_threshold = 0.0, False
+        if task := TASKS.get(self.task):
             names = [output.name for output in model.graph.output]
-            set_outputs(model, [_MASK_MAPS if name == "masks" else name for name in names])
-        self._session = session_of(model, _provider(device))
+            onnx_files.set_outputs(model, [task.onnx_substitutes.get(x, x) for x in names])
+            if task.finds_objects:
+                self._set_limits(model, options)
+        self._device = onnx_files.choose_runtime_device(options.device, model)
+        try:
+            self._session = onnx_files.open_session(model, self._device)
+        except ConfigError as error:
+            if options.device:
+                raise
+            _log.warning(f"Running on the CPU. {error}")
+            self._device, self._session = "cpu", onnx_files.open_session(model)
+        precision = "int8" if onnx_files.is_quantized(model) else "fp32"
+        self.description = f"{self._device} (ONNX Runtime), {precision}"
 
     def prepare(self, pixels: np.ndarray, *, native_size: bool) -> Prepared:
         size = pixels.shape[:2]
@@ -62,106 +90,122 @@ class ExportedModel:
             pixels = resizer(pixels)
         return Prepared(pixels.transpose(2, 0, 1).astype(np.float32, order="C"), pixels.shape, size)
 
-    def outputs(self, images: np.ndarray) -> dict[str, np.ndarray]:
-        return outputs_of(self._session, images)
+    def outputs(self, images: np.ndarray, **constants: np.ndarray) -> dict[str, np.ndarray]:
+        return onnx_files.run_session(self._session, images, **constants)
 
-    def run(self, batch: Sequence[Prepared]) -> list[Output]:
-        outputs = self.outputs(np.stack([each.data for each in batch]))
-        if self.task == "detection":
-            owners = outputs.pop("image_index")
-            return [
-                self._detections(each, {name: x[owners == i] for name, x in outputs.items()})
-                for i, each in enumerate(batch)
-            ]
-        if self.task == "segmentation":
-            return [self._class_scores(logits) for logits in outputs["logits"]]
-        return list(map(self._classification, batch, outputs["logits"]))
+    def run(self, batch: Sequence[Prepared], score_thr: float) -> list[Output]:
+        constants = {"score_thr": np.float32([score_thr])} if self._takes_threshold else {}
+        outputs = self.outputs(np.stack([each.data for each in batch]), **constants)
+        return TASKS[self.task].decode(outputs, batch, self._metadata)
 
-    def _detections(self, image: Prepared, found: dict[str, np.ndarray]) -> Detections:
-        (height, width), masks = image.size, None
-        scale = np.divide(image.data.shape[:0:-1], (width, height)).astype(np.float32)
-        boxes = found["boxes"] / np.tile(scale, 2)
-        if _MASK_MAPS in found:
-            threshold = self._facts["mask_threshold"]
-            masks = [
-                Patch.pasted(one, box, height, width, threshold).to_rle(height, width)
-                for one, box in zip(found[_MASK_MAPS], boxes.tolist(), strict=True)
-            ]
-        return Detections(
-            boxes=boxes,
-            scores=found["scores"],
-            labels=found["labels"],
-            masks=masks,
-            class_names=self.class_names,
-            height=height,
-            width=width,
-        )
+    def pooled_features(self, pixels: np.ndarray) -> np.ndarray:
+        images = self.prepare(pixels, native_size=False).data[None]
+        (features,) = onnx_files.run_session(self._backbone_session, images).values()
+        return features[0].mean(axis=(1, 2))
 
-    def _class_scores(self, logits: np.ndarray) -> ClassScores:
-        if len(logits) == 1:  # two classes, of which the second wins above a threshold
-            threshold = self._facts.get("binary_threshold", 0.3)  # mmseg's default
-            level = np.log(threshold / (1 - threshold))
-            logits = np.concatenate([np.full_like(logits, level), logits])
-        return ClassScores(logits, self._facts.get("align_corners", False))
+    @cached_property
+    def _backbone_session(self) -> Any:
+        model = onnx_files.read_export(self.path)
+        if not any(onnx_files.FEATURES in node.output for node in model.graph.node):
+            raise CheckpointError(f"{self.path} is too old to embed with. Export it again.")
+        onnx_files.set_outputs(model, [onnx_files.FEATURES])
+        return onnx_files.open_session(model, self._device)
 
-    def _classification(self, image: Prepared, logits: np.ndarray) -> Classification:
-        odds, names = np.exp(logits - logits.max()), names_for(len(logits), self.class_names)
-        height, width = image.size
-        return Classification(
-            scores=odds / odds.sum(), class_names=names, height=height, width=width
-        )
+    def _steps_at(self, size: int | None) -> list[dict[str, Any]]:
+        """Return the test steps with the crop, or else the short side, at `size`."""
+        if size is None:
+            return self.test_steps
+        keys = ("crop_size", "scale")
+        sides = [min(_pair(step[key])) for key in keys for step in self.test_steps if step.get(key)]
+        if not sides:
+            raise ConfigError(f"{option('image_size')} cannot be used: {self.path} has no size.")
+        ratio = size / sides[0]
+        return [
+            step | {k: [round(x * ratio) or 1 for x in _pair(step[k])] for k in keys if step.get(k)}
+            for step in self.test_steps
+        ]
 
-    def _set_limits(self, model: onnx.ModelProto, limits: dict[str, float | None]) -> None:
-        constants = {tensor.name for tensor in model.graph.initializer}
-        for name, value in limits.items():
-            if value is not None and name in constants:
-                set_constant(model, name, value)
-                if name == "max_dets":  # the earlier stages must let that many through
-                    set_constant(model, "min_proposals", value)
-            elif value is not None:
+    def _set_limits(self, model: onnx.ModelProto, options: PredictorOptions) -> None:
+        constants = {tensor.name: tensor for tensor in model.graph.initializer}
+        if options.nms_iou is not None:
+            if "nms_iou" not in constants:
+                raise ConfigError(
+                    f"{self.path} is too old for {option('nms_iou')}. Export it again."
+                )
+            onnx_files.set_constant(model, "nms_iou", options.nms_iou)
+        if "score_thr" in constants:  # as an input too, it can be given anew in each run
+            self.score_thr = onnx.numpy_helper.to_array(constants["score_thr"]).item()
+            value = onnx.helper.make_tensor_value_info("score_thr", onnx.TensorProto.FLOAT, [1])
+            model.graph.input.append(value)
+            self._takes_threshold = True
+        if options.max_dets and "max_dets" in constants:
+            onnx_files.set_constant(model, "max_dets", options.max_dets)
+            onnx_files.set_constant(model, "min_proposals", options.max_dets)  # earlier stages'
+        for name in ("score_thr", "max_dets"):
+            if getattr(options, name) is not None and name not in constants:
                 _log.warning(
-                    f"{option(name)} can only lower the limit that is in {self.path}. "
-                    "To raise it, export the model again."
+                    f"{option(name)} can only tighten the limit that is in {self.path}. "
+                    "To loosen it, export the model again."
                 )
 
 
-def _metadata(model: onnx.ModelProto, path: Path) -> dict[str, Any]:
+def _read_metadata(model: onnx.ModelProto, path: Path) -> dict[str, Any]:
     texts = {entry.key: entry.value for entry in model.metadata_props}
     if not {"task", "test_steps"} <= texts.keys():
         raise CheckpointError(f"{path} is cut off, or has lost its metadata. Export it again.")
-    facts: dict[str, Any] = {}
+    metadata: dict[str, Any] = {}
     for key, text in texts.items():
         try:
-            facts[key] = text if key in _PLAIN_TEXT else json.loads(text)
+            metadata[key] = text if key in _PLAIN_TEXT else json.loads(text)
         except ValueError:  # another tool's entry
-            facts[key] = text
-    return facts
+            metadata[key] = text
+    return metadata
 
 
-def _unstated_by_release_0_1(model: onnx.ModelProto) -> dict[str, Any]:
-    """Reads from its graphs what later files say, and names their mask maps as those do."""
-    graph, facts = model.graph, {}
-    numbers = {x.name: onnx.numpy_helper.to_array(x) for x in graph.initializer if _is_small(x)}
-    if any(np.isclose(values, 123.675).any() for values in numbers.values()):  # ImageNet's mean
-        facts["pixel_type"] = "uint8"
-    for loop in (node for node in graph.node if node.op_type == "Loop"):  # which pastes the masks
-        body = loop.attribute[0].g.node
-        maps = [node for node in body if node.op_type == "Gather"][-1].input[0]
-        graph.node.append(onnx.helper.make_node("Identity", [maps], [_MASK_MAPS]))
-        facts["mask_threshold"] = numbers[body[-1].input[1]].item()
-    return facts
+def resizer_for(step: Mapping[str, Any]) -> Callable[[np.ndarray], np.ndarray] | None:
+    """Return a test step as a function of H x W x C pixels, equal to OpenMMLab's, or None."""
+    if step["type"] == "Resize" and step.get("backend", "cv2") == "cv2":
+        return partial(_resize, step)
+    if step["type"] == "CentralAreaCrop":
+        return partial(_crop_central_area, _pair(step["crop_size"]), step.get("fraction", 0.875))
+    return None
 
 
-def _is_small(tensor: onnx.TensorProto) -> bool:
-    return bool(np.prod(tensor.dims) <= 3)
+def _resize(step: Mapping[str, Any], pixels: np.ndarray) -> np.ndarray:
+    size = pixels.shape[1::-1]
+    target = _pair(step["scale"]) if step.get("scale") else _scale_size(size, step["scale_factor"])
+    if step.get("keep_ratio"):
+        target = _scale_size(size, min(max(target) / max(size), min(target) / min(size)))
+    interpolation = _INTERPOLATIONS[step.get("interpolation", "bilinear")]
+    return np.atleast_3d(cv2.resize(pixels, target, interpolation=interpolation))
 
 
-def _provider(device: str | None) -> Any:
-    if device == "cpu" or (device is None and not has_cuda()):
-        return "CPUExecutionProvider"
-    if not (cuda := re.fullmatch(r"cuda(?::(\d+))?", device or "cuda")) or not has_cuda():
-        raise ConfigError(
-            f"{option('device', device)} cannot be used: an exported file runs on cpu, or on cuda "
-            "with the package onnxruntime-gpu."
-        )
-    return "CUDAExecutionProvider", dict(device_id=int(cuda[1] or 0))
+def _crop_central_area(
+    size: Sequence[int], fraction: float | None, pixels: np.ndarray
+) -> np.ndarray:
+    if fraction is None:
+        return _resize_bicubic(pixels, size)
+    short, wanted = min(pixels.shape[:2]), int(max(size) / fraction)
+    pixels = _crop_middle(pixels, [min(side, _LONGEST_ASPECT * short) for side in pixels.shape[:2]])
+    pixels = _resize_bicubic(pixels, [wanted * side // short for side in pixels.shape[:2]])
+    return _crop_middle(pixels, size)
+
+
+def _resize_bicubic(pixels: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    """torchvision's antialiased resizing is Pillow's."""
+    planes = (Image.fromarray(plane) for plane in np.moveaxis(pixels, 2, 0))
+    resized = (plane.resize((size[1], size[0]), Image.Resampling.BICUBIC) for plane in planes)
+    return np.dstack([np.asarray(plane) for plane in resized])
+
+
+def _crop_middle(pixels: np.ndarray, size: Sequence[int]) -> np.ndarray:
+    top, left = (round((pixels.shape[axis] - size[axis]) / 2) for axis in (0, 1))
+    return pixels[top : top + size[0], left : left + size[1]]
+
+
+def _scale_size(size: Sequence[int], factors: Any) -> tuple[int, ...]:
+    return tuple(max(1, int(a * b + 0.5)) for a, b in zip(size, _pair(factors), strict=True))
+
+
+def _pair(value: Any) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, Sequence) else (value, value)

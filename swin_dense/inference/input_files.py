@@ -109,7 +109,7 @@ def _files_below(top: Path, on_error: OnError, skip: Path | None) -> Iterator[st
                 unread[path.suffix.lower()] += 1
     for suffix, number in unread.items():
         video = is_video(f"a{suffix}")
-        remedy = "pip install 'swin-dense[video]'" if video else "Save them as JPEG or PNG."
+        remedy = "Videos need: pip install av" if video else "Save them as JPEG or PNG."
         _log.warning(f"{top}: {number} {suffix} file(s) left out. {remedy}")
 
 

@@ -4,7 +4,8 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
@@ -13,17 +14,20 @@ from ..errors import DataError
 from ..images import MAX_CHANNELS, from_pillow, match_channels, read_with_nodata, split_nodata
 from ..images.rasters import open_raster
 from .input_files import find_inputs
-from .model import Model
 from .video import frames_of, is_video
 
-ImageSource = Any  # a path, a PIL image, an array or a tensor
+if TYPE_CHECKING:
+    from .running import Model
+
+ImageSource = Any  # a path, a file's bytes, a PIL image, an array or a tensor
 Pixels = tuple[np.ndarray, np.ndarray | None]  # H x W x C upright RGB, and where there is no data
 
+_BYTES = bytes | bytearray | memoryview
 _DEPTHS = {"uint8": "8-bit", "uint16": "16-bit", "float32": "floating-point"}
 
 
 @dataclass(frozen=True)
-class Still:
+class Input:
     """One image, which may not have been decoded yet."""
 
     image: ImageSource
@@ -46,39 +50,42 @@ class OpenImage:
     origin: dict[str, Any]  # the fields of its result that say what it is
 
 
-def stills_in(sources: Any) -> Iterator[Still | Failure]:
-    """The images in one source or an iterable of them, in order."""
+def inputs_in(sources: Any) -> Iterator[Input | Failure]:
+    """Yield the images in one source or an iterable of them, in order."""
     if _is_path(sources) and Path(sources).is_dir():
         faults: list[Failure] = []
         files = find_inputs([Path(sources)], lambda *fault: faults.append(Failure(*fault)))
         yield from faults
-        yield from stills_in([file.path for file in files])
+        yield from inputs_in([file.path for file in files])
     elif _is_path(sources) and is_video(sources):
         try:
-            for frame, (time, pixels) in enumerate(frames_of(Path(sources))):
-                origin = dict(source=Path(sources).absolute(), frame=frame, time=time)
-                yield Still(pixels, str(sources), origin)
+            for frame in frames_of(Path(sources)):
+                if isinstance(frame, DataError):
+                    yield Failure(str(sources), frame)
+                    continue
+                origin = dict(source=Path(sources).absolute(), frame=frame.number, time=frame.time)
+                yield Input(frame.pixels, str(sources), origin)
         except DataError as error:
             yield Failure(str(sources), error)
     elif getattr(sources, "ndim", None) == 4:  # a batch
-        yield from stills_in(list(sources))
-    elif hasattr(sources, "ndim") or isinstance(sources, str | bytes | dict):
-        yield still_of(sources)
+        yield from inputs_in(list(sources))
+    elif hasattr(sources, "ndim") or isinstance(sources, str | _BYTES | dict):
+        yield as_input(sources)
     elif isinstance(sources, Iterable):
         for source in sources:
             # A camera or a GIF fills one buffer again while we are reading ahead.
-            yield from stills_in(source if isinstance(sources, Sequence) else _copy(source))
+            yield from inputs_in(source if isinstance(sources, Sequence) else _copy(source))
     else:
-        yield still_of(sources)
+        yield as_input(sources)
 
 
-def still_of(image: ImageSource) -> Still:
-    return Still(image, str(image)) if _is_path(image) else Still(image)
+def as_input(image: ImageSource) -> Input:
+    return Input(image, str(image)) if _is_path(image) else Input(image)
 
 
-def open_image(still: Still, model: Model) -> OpenImage:
-    """Decodes it, unless it is a raster, whose rows are read on demand."""
-    source, name = still.image, still.name
+def open_image(item: Input, model: "Model") -> OpenImage:
+    """Decode an image, unless it is a raster, whose rows are read on demand."""
+    source, name = item.image, item.name
     nodata = None
     if _is_path(source):
         path = Path(source)
@@ -88,10 +95,12 @@ def open_image(still: Still, model: Model) -> OpenImage:
         if raster := open_raster(path):
             return OpenImage(
                 raster.size,
-                lambda rows: _checked(*raster.read(rows, model.channels), name, model),
+                lambda rows: _fit_to_model(*raster.read(rows, model.channels), name, model),
                 origin,
             )
         pixels, nodata = read_with_nodata(path)
+    elif isinstance(source, _BYTES):
+        pixels, nodata = _from_bytes(source, name, model)
     elif isinstance(source, Image.Image):
         pixels = from_pillow(source)
     elif isinstance(source, np.ndarray):
@@ -100,14 +109,14 @@ def open_image(still: Still, model: Model) -> OpenImage:
         pixels, nodata = _from_array(_from_tensor(source, model), model.pixel_type)
     else:
         raise DataError(
-            "An image must be a path, a PIL image, a NumPy array or a tensor, "
+            "An image must be a path, a file's bytes, a PIL image, a NumPy array or a tensor, "
             f"not {type(source).__name__}."
         )
-    pixels, nodata = _checked(pixels, nodata, name, model)
+    pixels, nodata = _fit_to_model(pixels, nodata, name, model)
     return OpenImage(
         pixels.shape[:2],
         lambda rows: (pixels[rows], None if nodata is None else nodata[rows]),
-        origin if _is_path(source) else dict(image=pixels, **still.origin),
+        origin if _is_path(source) else dict(image=pixels, **item.origin),
     )
 
 
@@ -116,12 +125,16 @@ def _is_path(source: Any) -> bool:
 
 
 def _copy(source: Any) -> Any:
+    if isinstance(source, _BYTES):
+        return bytes(source)
     if isinstance(source, np.ndarray | Image.Image):
         return source.copy()
     return source.detach().clone() if hasattr(source, "detach") else source
 
 
-def _checked(pixels: np.ndarray, nodata: np.ndarray | None, name: str, model: Model) -> Pixels:
+def _fit_to_model(
+    pixels: np.ndarray, nodata: np.ndarray | None, name: str, model: "Model"
+) -> Pixels:
     if model.pixel_type is not None and pixels.dtype != model.pixel_type:
         raise DataError(
             f"{name} has {_DEPTHS[pixels.dtype.name]} pixels, but the model was trained on "
@@ -129,6 +142,18 @@ def _checked(pixels: np.ndarray, nodata: np.ndarray | None, name: str, model: Mo
             f"{model.pixel_type}, with the range of the training images."
         )
     return match_channels(pixels, model.channels, name), nodata
+
+
+def _from_bytes(content: Any, name: str, model: "Model") -> Pixels:
+    """Decode through a temporary file, so that bytes give exactly what their file would."""
+    with TemporaryDirectory() as folder:
+        (path := Path(folder, "image")).write_bytes(content)
+        try:
+            if raster := open_raster(path):
+                return raster.read(slice(0, raster.size[0]), model.channels)
+            return read_with_nodata(path)
+        except DataError as error:
+            raise DataError(str(error).replace(str(path), name)) from None
 
 
 def _from_array(array: np.ndarray, pixel_type: str | None) -> Pixels:
@@ -151,7 +176,7 @@ def _from_array(array: np.ndarray, pixel_type: str | None) -> Pixels:
     return split_nodata(array, None)
 
 
-def _from_tensor(tensor: Any, model: Model) -> np.ndarray:
+def _from_tensor(tensor: Any, model: "Model") -> np.ndarray:
     """torchvision's conventions: channels first, and 8-bit images as floats from 0 to 1."""
     tensor = tensor.detach().cpu()
     array = (tensor.float() if tensor.is_floating_point() else tensor).numpy()

@@ -17,13 +17,14 @@ from mmengine.registry import MODELS, DefaultScope
 from ..checkpoints import Checkpoint, published_config, read_checkpoint
 from ..config.files import load_config
 from ..config.model import set_num_classes
+from ..config.pipelines import set_image_size
 from ..config.prediction import class_count, class_names_for, fit_for_prediction, follow_training
 from ..config.stored import accepted_types, stored_config
 from ..errors import CheckpointError, ConfigError, UserError
 from ..messages import option
+from ..ops.devices import choose_device
 from ..plan.model_loading import load_model_weights
 from ..tasks import task_for
-from ..tasks.detection.result import Detections
 from .checkpoint_model import CheckpointModel
 
 
@@ -68,10 +69,10 @@ def load_model(
     *,
     tta: bool = False,
     max_dets: int | None = None,
-    score_thr: float | None = None,
+    image_size: int | None = None,
 ) -> CheckpointModel:
     """Builds from `config`, which is trusted, or else from the checkpoint's own, which is not."""
-    device = _device(device)
+    device = choose_device(device)
     config = config or published_config(checkpoint)
     opened = read_checkpoint(checkpoint)
     source = _ConfigSource(Path(config or opened.path), stored=config is None)
@@ -82,8 +83,9 @@ def load_model(
                 f"{option('tta')} needs `tta_model` and `tta_pipeline`, and {source.name} has "
                 "none. The shipped detectors and segmentors have them."
             )
-        detects = task_for(cfg).result_type is Detections
-        fit_for_prediction(cfg, max_dets if detects else None, score_thr)
+        fit_for_prediction(cfg, max_dets if task_for(cfg).finds_objects else None, None)
+        if image_size:
+            set_image_size(cfg, image_size)
     model = revert_sync_batchnorm(_with_weights(cfg, opened, source))
     # A segmentor knows its outputs, whatever its heads are. One channel stands for two classes.
     count = max(2, model.out_channels) if hasattr(model, "decode_head") else class_count(cfg)
@@ -98,20 +100,10 @@ def load_model(
             class_names,
             path=opened.path,
             tile=tile if isinstance(tile, int) else None,
-            best_threshold=opened.validation.get("score_thr"),
+            validation=opened.validation,
         )
     model.to(device).eval()
     return loaded
-
-
-def _device(device: str | torch.device | None) -> torch.device:
-    if device is None:
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, ImportError, TypeError) as error:
-        cause = str(error).splitlines()[0]
-        raise ConfigError(f"{option('device', device)} cannot be used: {cause}") from error
 
 
 def _given_config(config: str | os.PathLike[str], checkpoint: Checkpoint) -> Config:

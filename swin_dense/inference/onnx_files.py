@@ -1,6 +1,7 @@
 """Reading, editing and running the ONNX files that `export` writes."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,17 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from ..errors import CheckpointError
+from ..errors import CheckpointError, ConfigError
+from ..messages import option
+from ..migrations.onnx_files import migrate_export
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # read once, when the runtime is imported
 
 import onnxruntime
 
 PRODUCER = "swin-dense"
+FEATURES = "features"  # the backbone's last level, which is inside each file but is no output
+_CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 
 def read_export(path: Path) -> onnx.ModelProto:
@@ -30,6 +35,7 @@ def read_export(path: Path) -> onnx.ModelProto:
             f"{path} was not written by `swin-dense export`, so what its outputs mean is unknown. "
             "Give a checkpoint, or a file exported from one."
         )
+    migrate_export(model)
     return model
 
 
@@ -39,7 +45,7 @@ def set_constant(model: onnx.ModelProto, name: str, value: float) -> None:
 
 
 def set_outputs(model: onnx.ModelProto, names: Sequence[str]) -> None:
-    """Also drops what these tensors do not need, since the runtime would compute it."""
+    """Make these tensors the outputs, and drop what they do not need, or it would be computed."""
     graph, needed = model.graph, set(names)
     described = {output.name: output for output in graph.output}
     outputs = [described.get(name) or onnx.ValueInfoProto(name=name) for name in names]
@@ -60,18 +66,47 @@ def _read_by(node: onnx.NodeProto) -> set[str]:
     return set(node.input).union(*map(_read_by, in_branches))
 
 
-def session_of(model: onnx.ModelProto, provider: Any = "CPUExecutionProvider") -> Any:
+def open_session(model: onnx.ModelProto, device: str = "cpu") -> Any:
+    """Start ONNX Runtime on "cpu" or "cuda:N". It would fall back to the CPU in silence."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3  # errors only
     if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():  # as PyTorch does
         options.intra_op_num_threads = int(threads)
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=[provider])
+    if device == "cpu":
+        return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=[_CPU])
+    if hasattr(onnxruntime, "preload_dlls"):  # from 1.21: finds the CUDA that pip installed
+        onnxruntime.preload_dlls()
+    # The default search times every convolution algorithm again for each size of image.
+    settings = dict(device_id=int(device[len("cuda:") :]), cudnn_conv_algo_search="HEURISTIC")
+    providers = [(_CUDA, settings), _CPU]
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=providers)
+    if _CUDA not in session.get_providers():
+        raise ConfigError(
+            f"ONNX Runtime cannot use {device}: its CUDA or cuDNN libraries did not load. Run "
+            f"pip install 'onnxruntime-gpu[cuda,cudnn]', or use {option('device', 'cpu')}."
+        )
+    session.disable_fallback()
+    return session
 
 
-def has_cuda() -> bool:
-    return "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+def choose_runtime_device(asked: str | None, model: onnx.ModelProto) -> str:
+    """Return "cpu" or "cuda:N". The default is CUDA, if the runtime and the file suit it."""
+    has_cuda = _CUDA in onnxruntime.get_available_providers()
+    if asked == "cpu" or (asked is None and (not has_cuda or is_quantized(model))):
+        return "cpu"
+    cuda = re.fullmatch(r"cuda(?::(\d+))?", asked or "cuda")
+    if not cuda or not has_cuda or is_quantized(model):
+        raise ConfigError(
+            f"{option('device', asked)} cannot be used: an exported file runs on cpu or, if it is "
+            "not int8 and onnxruntime-gpu is installed, on cuda."
+        )
+    return f"cuda:{cuda[1] or 0}"
 
 
-def outputs_of(session: Any, images: np.ndarray) -> dict[str, np.ndarray]:
+def is_quantized(model: onnx.ModelProto) -> bool:
+    return any(each.domain == "com.microsoft" for each in model.opset_import)
+
+
+def run_session(session: Any, images: np.ndarray, **constants: Any) -> dict[str, np.ndarray]:
     names = [output.name for output in session.get_outputs()]
-    return dict(zip(names, session.run(names, {"images": images}), strict=True))
+    return dict(zip(names, session.run(names, {"images": images, **constants}), strict=True))

@@ -1,25 +1,54 @@
 """From images to results: resized as a whole, or at their own resolution in tiles."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 
 from ..errors import DataError
-from ..images.rle import Patch
 from ..results import Result
-from ..tasks.detection.result import Detections
-from ..tasks.detection.stitching import joined_objects
-from ..tasks.segmentation.stitching import Blender
+from ..tasks import TASKS
+from ..tasks.base import Output, Prepared, Request, Tile
 from ..tiles import Tiling, Window
-from .inputs import Failure, ImageSource, OpenImage, Pixels, Still, open_image, still_of
-from .label_maps import LabelMap, resized, resized_strips
-from .model import ClassScores, Model, Prepared
+from .inputs import Failure, Input, OpenImage, Pixels, open_image
 from .stream import ahead, in_batches
 
 OnTile = Callable[[int, int], object]
+
+
+class Model(Protocol):
+    """What `Predictor` needs of a model, be it a checkpoint in PyTorch or an exported file."""
+
+    path: Path
+    task: str
+    class_names: tuple[str, ...]
+    channels: int
+    pixel_type: str | None  # that of the training images, if it is known
+    tile: int | None  # the size of the tiles that it was trained on
+    score_thr: float  # the model's own, with which it is validated
+    validation: Mapping[str, Any]  # the best `score_thr`, and the same by name in `per_class`
+
+    @property
+    def description(self) -> str:
+        """The device and the precision."""
+
+    def prepare(self, pixels: np.ndarray, *, native_size: bool) -> Prepared:
+        """Resize H x W x `channels` pixels in RGB order as in testing, unless `native_size`.
+
+        Several threads call it at once, also while `run` is at work.
+        """
+
+    def run(self, batch: Sequence[Prepared], score_thr: float) -> list[Output]:
+        """Return the task's output for each input, all of which have one `batch_key`.
+
+        It may leave out the objects that score `score_thr` or less.
+        """
+
+    def pooled_features(self, pixels: np.ndarray) -> np.ndarray:
+        """Return the mean of the backbone's last level."""
 
 
 @dataclass(frozen=True)
@@ -31,133 +60,99 @@ class _Piece:
     place: Any  # an image's `origin`, or a tile's window
 
 
-def predict_whole(
-    model: Model, stills: Iterable[Still | Failure], batch_size: int, confidence: bool
-) -> Iterator[Result | Failure]:
-    def prepare(still: Still) -> _Piece:
-        image = open_image(still, model)
-        pixels, nodata = image.read(slice(0, image.size[0]))
-        return _Piece(model.prepare(pixels, native_size=False), nodata, image.origin)
+@dataclass(frozen=True)
+class Run:
+    """One call of a predictor. An input that cannot be used comes out as a `Failure`."""
 
-    def finish(piece: Any, output: Any) -> Result:
-        if isinstance(output, ClassScores):
-            labels = LabelMap(piece.prepared.size, model.class_names, confidence)
-            for window, scores in resized_strips(output, piece.prepared.size):
-                labels.fill(window, scores, output.are_logits)
-            labels.clear(np.s_[:, :], piece.nodata)
-            output = labels.result()
-        elif isinstance(output, Detections):
-            output = _on_data(output, piece.nodata)
-        return replace(output, **piece.place)
+    model: Model
+    request: Request
+    batch_size: int = 1
+    on_tile: OnTile | None = None
 
-    pieces = ahead(partial(_or_failure, prepare), stills, batch_size + 1)
-    return _outputs(model, pieces, batch_size, finish)
+    def whole(self, inputs: Iterable[Input | Failure]) -> Iterator[Result | Failure]:
+        task = TASKS[self.model.task]
 
+        def prepare(item: Input) -> _Piece:
+            image = open_image(item, self.model)
+            pixels, nodata = image.read(slice(0, image.size[0]))
+            return _Piece(self.model.prepare(pixels, native_size=False), nodata, image.origin)
 
-def predict_in_tiles(
-    model: Model,
-    stills: Iterable[Still | Failure],
-    tiling: Tiling,
-    batch_size: int,
-    confidence: bool,
-    on_tile: OnTile | None,
-) -> Iterator[Result | Failure]:
-    def opened(still: Still) -> tuple[Still, OpenImage]:
-        return still, open_image(still, model)
+        def finish(piece: Any, output: Output) -> Result:
+            result = task.finish(output, piece.prepared.size, piece.nodata, self.request)
+            return replace(result, **piece.place)
 
-    for item in ahead(partial(_or_failure, opened), stills, 1):
-        if not isinstance(item, Failure):
-            still, image = item
-            try:
-                item = _tiled(model, image, tiling, batch_size, confidence, on_tile)
-            except DataError as error:  # in a raster's rows
-                item = Failure(still.name, error)
-            del image
-        yield item
+        pieces = ahead(partial(_or_failure, prepare), inputs, self.batch_size + 1)
+        return self._run_on(pieces, self._lowest_score(), finish)
 
+    def in_tiles(
+        self, inputs: Iterable[Input | Failure], tiling: Tiling
+    ) -> Iterator[Result | Failure]:
+        def stitch(image: OpenImage, _: Input) -> Result:
+            tiles = self._tiles(image, tiling)
+            result = TASKS[self.model.task].stitch(tiles, tiling, image.size, self.request)
+            return replace(result, **image.origin)
 
-def predict_tiled(model: Model, image: ImageSource, tiling: Tiling, batch_size: int = 1) -> Result:
-    """One image, as validation needs it."""
-    return _tiled(model, open_image(still_of(image), model), tiling, batch_size, False, None)
+        def opened(item: Input) -> tuple[Input, OpenImage]:
+            return item, open_image(item, self.model)
 
+        for each in ahead(partial(_or_failure, opened), inputs, 1):
+            if not isinstance(each, Failure):  # a raster's rows are read now, and may fail too
+                each = _or_failure(partial(stitch, each[1]), each[0])
+            yield each
 
-def _tiled(
-    model: Model,
-    image: OpenImage,
-    tiling: Tiling,
-    batch_size: int,
-    confidence: bool,
-    on_tile: OnTile | None,
-) -> Result:
-    size, names = image.size, model.class_names
-    rows, columns = map(tiling.spans, size)
+    def _tiles(self, image: OpenImage, tiling: Tiling) -> Iterator[Tile]:
+        rows, columns = map(tiling.spans, image.size)
 
-    def prepare(tile: tuple[Window, Pixels]) -> _Piece:
-        window, (pixels, nodata) = tile
-        nodata = None if nodata is None else nodata[:, window[1]]
-        if nodata is not None and nodata.all():
-            return _Piece(None, nodata, window)
-        return _Piece(model.prepare(pixels[:, window[1]], native_size=True), nodata, window)
+        def prepare(tile: tuple[Window, Pixels]) -> _Piece:
+            window, (pixels, nodata) = tile
+            nodata = None if nodata is None else nodata[:, window[1]]
+            if nodata is not None and nodata.all():
+                return _Piece(None, nodata, window)
+            prepared = self.model.prepare(pixels[:, window[1]], native_size=True)
+            return _Piece(prepared, nodata, window)
 
-    def outputs() -> Iterator[tuple[Any, Any]]:
+        def finish(piece: _Piece, output: Output | None) -> Tile:
+            return Tile(piece.place, piece.nodata, output)
+
         strips = zip(rows, ahead(image.read, rows, 1), strict=True)
-        tiles = (((ys, xs), strip) for ys, strip in strips for xs in columns)
-        pieces = ahead(prepare, tiles, batch_size)
-        for done, pair in enumerate(_outputs(model, pieces, batch_size, lambda *pair: pair), 1):
-            yield pair if isinstance(pair, tuple) else (pair, None)
-            del pair  # before the next tile's scores are made
-            if on_tile is not None:
-                on_tile(done, len(rows) * len(columns))
+        windows = (((ys, xs), strip) for ys, strip in strips for xs in columns)
+        # The end of a sure object may score low in the next tile, and is needed to join it.
+        lowest = min(self._lowest_score(), self.model.score_thr)
+        done = 0  # `enumerate` would keep the last tile alive
+        for tile in self._run_on(ahead(prepare, windows, self.batch_size), lowest, finish):
+            yield tile if isinstance(tile, Tile) else finish(tile, None)
+            del tile  # before the next tile's scores are made
+            done += 1  # noqa: SIM113
+            if self.on_tile is not None:
+                self.on_tile(done, len(rows) * len(columns))
 
-    if model.task == "detection":
-        found = ((t.place, _on_data(each, t.nodata)) for t, each in outputs() if each is not None)
-        return replace(joined_objects(found, tiling, size, names), **image.origin)
-    blender, labels = Blender(tiling, size), LabelMap(size, names, confidence)
-    for tile, scores in outputs():
-        if scores is not None:
-            values = resized(scores.values, tile.prepared.size, scores.align_corners)
-            labels.fill(*blender.add(tile.place, values), scores.are_logits)
-            del scores, values
-        labels.clear(tile.place, tile.nodata)
-    return replace(labels.result(), **image.origin)
+    def _lowest_score(self) -> float:
+        """The threshold for the model, so that it computes no mask that would be dropped."""
+        lowest = self.request.score_thr
+        if lowest is None:
+            return self.model.score_thr
+        if isinstance(lowest, Mapping):
+            lowest = min(map(lowest.__getitem__, self.request.classes or lowest))
+        return max(lowest - 1e-6, 0)  # a model keeps what is above it, and we what reaches it
+
+    def _run_on(
+        self, pieces: Iterable[Any], score_thr: float, finish: Callable[[_Piece, Output], Any]
+    ) -> Iterator[Any]:
+        """Yield `finish(piece, output)` for each. What has nothing to run on passes through."""
+
+        def key(piece: Any) -> Any:
+            return (prepared := getattr(piece, "prepared", None)) and prepared.batch_key
+
+        def run(batch: Sequence[Any]) -> Iterable[Any]:
+            if key(batch[0]) is None:
+                return batch
+            return map(finish, batch, self.model.run([x.prepared for x in batch], score_thr))
+
+        return in_batches(run, pieces, key, self.batch_size)
 
 
-def _outputs(
-    model: Model, pieces: Iterable[Any], batch_size: int, finish: Callable[[_Piece, Any], Any]
-) -> Iterator[Any]:
-    """`finish(piece, output)` for each piece. What has nothing to run on passes through."""
-
-    def key(piece: Any) -> Any:
-        return (prepared := getattr(piece, "prepared", None)) and prepared.batch_key
-
-    def run(batch: Sequence[Any]) -> Iterable[Any]:
-        if key(batch[0]) is None:
-            return batch
-        return map(finish, batch, model.run([piece.prepared for piece in batch]))
-
-    return in_batches(run, pieces, key, batch_size)
-
-
-def _or_failure(work: Callable[[Still], Any], still: Still | Failure) -> Any:
+def _or_failure(work: Callable[[Input], Any], item: Input | Failure) -> Any:
     try:
-        return still if isinstance(still, Failure) else work(still)
+        return item if isinstance(item, Failure) else work(item)
     except DataError as error:
-        return Failure(still.name, error)
-
-
-def _on_data(found: Detections, nodata: np.ndarray | None) -> Detections:
-    """Drops the objects that lie mostly on no-data pixels, and cuts those out of the others."""
-    if nodata is None or not nodata.any():
-        return found
-    kept, masks = np.zeros(len(found), bool), []
-    for index, box in enumerate(found.boxes.clip(0)):
-        x0, y0, x1, y1 = np.append(np.floor(box[:2]), np.ceil(box[2:])).astype(int)
-        missing = nodata[y0:y1, x0:x1]
-        if found.masks is not None:
-            patch = Patch.from_rle(found.masks[index])
-            x0, y0, x1, y1 = patch.box
-            under = nodata[y0:y1, x0:x1]
-            masks.append(Patch(x0, y0, patch.pixels & ~under).to_rle(found.height, found.width))
-            missing = under[patch.pixels] if patch.pixels.size else missing
-        kept[index] = 2 * np.count_nonzero(missing) <= missing.size
-    return replace(found, masks=None if found.masks is None else masks)[kept]
+        return Failure(item.name, error)

@@ -24,6 +24,7 @@ def ahead(work: Callable[[Item], Out], items: Iterable[Item], depth: int) -> Ite
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+        pool.shutdown()
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

@@ -34,7 +34,7 @@ class EvaluatedImages:
         if self._tiled or max(prediction.height, prediction.width) > _HUGE:
             max_side *= 2
         left, right = self._task.draw_comparison(
-            prediction, self._dataset, self.index[path], max_side, score_thr=self._score_thr
+            prediction, self._dataset, self.index[path], max_side, self._score_thr
         )
         size = (left.width + _GAP + right.width, max(left.height, right.height))
         pair = Image.new("RGB", size, "white")

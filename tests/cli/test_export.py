@@ -26,10 +26,13 @@ def test_it_replaces_its_own_file_and_no_other(cli, trained, tmp_path):
 
 def test_another_model_is_refused_by_name_but_gives_its_backbone(cli, tmp_path):
     checkpoint, out = (
-        save(small_config("atss_swin_t_coco"), tmp_path / "m.pth"),
+        save(small_config("sparse_rcnn_swin_t_coco"), tmp_path / "m.pth"),
         tmp_path / "m.onnx",
     )
-    assert "ATSS" in cli("export", checkpoint, "--out", out, ok=False).stderr and not out.exists()
+    assert (
+        "EmbeddingRPNHead" in cli("export", checkpoint, "--out", out, ok=False).stderr
+        and not out.exists()
+    )
     cli("export", checkpoint, "--out", out, "--backbone")
     levels = InferenceSession(out).run(None, {"images": photos(1, 33, 70)})
-    assert [level.shape[2:] for level in levels] == [(5, 9), (3, 5), (2, 3)]
+    assert [level.shape[2:] for level in levels] == [(9, 18), (5, 9), (3, 5), (2, 3)]

@@ -36,7 +36,7 @@ def test_detections_and_a_folder_that_is_not_ours(cli, tmp_path):
         "another folder"
         in cli("predict", checkpoint, image, "--out", image.parents[1], ok=False).stderr
     )
-    cli("predict", checkpoint, image, "--out", tmp_path / "out", "--max-dets", 3)
+    cli("predict", checkpoint, image, "--out", tmp_path / "out", "--max-dets", 3, "--score-thr", 0)
     (entry,) = json.loads((tmp_path / "out/predictions.json").read_bytes())["images"]
     assert len(entry["detections"]) == 3
     for found in entry["detections"]:

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from swin_dense.config.files import load_config
 from swin_dense.config.model import set_num_classes
 from swin_dense.config.slim import slim
-from swin_dense.exporting.tracing import traced
+from swin_dense.exporting.tracing import trace
 from swin_dense.tasks import task_for
 from swin_dense.tasks.traceable import TraceableBackbone
 from tests.inference.models import CLASSES
@@ -57,7 +57,7 @@ def tiny_net(name, options=None, backbone_only=False):
 def whole_export(name):
     """A model with shifted windows on its first and last level, and its graph. Change neither."""
     net = tiny_net(name, {"backbone.depths": [2, 1, 1, 2]})
-    return net, traced(net)
+    return net, trace(net)
 
 
 def photos(batch, height, width, channels=3):

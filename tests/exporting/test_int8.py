@@ -11,8 +11,8 @@ from onnx.numpy_helper import to_array
 
 import swin_dense as sd
 from swin_dense.exporting.quantization import quantize
-from swin_dense.exporting.tracing import traced
-from swin_dense.inference.onnx_files import outputs_of, session_of
+from swin_dense.exporting.tracing import trace
+from swin_dense.inference.onnx_files import open_session, run_session
 from tests.exporting.models import photos, tiny_net, whole_export
 
 CALIBRATION = [photos(1, 64, width) for width in (70, 81, 96)]
@@ -26,10 +26,10 @@ def error(found, wanted):
 def test_it_stays_near_fp32_whatever_the_batch(name):
     exact = whole_export(name)[1]
     quantize(graph := copy.deepcopy(exact), CALIBRATION)
-    session, images = session_of(graph), photos(2, 59, 83)
-    found = outputs_of(session, images)["logits"]
-    assert 1e-3 < error(found, outputs_of(session_of(exact), images)["logits"]) < 0.05
-    np.testing.assert_allclose(outputs_of(session, images[1:])["logits"][0], found[1], atol=0.01)
+    session, images = open_session(graph), photos(2, 59, 83)
+    found = run_session(session, images)["logits"]
+    assert 1e-3 < error(found, run_session(open_session(exact), images)["logits"]) < 0.05
+    np.testing.assert_allclose(run_session(session, images[1:])["logits"][0], found[1], atol=0.01)
     weights = [x for x in graph.graph.initializer if len(x.dims) > 1]
     in_int8 = [to_array(x) for x in weights if x.data_type == onnx.TensorProto.INT8]
     assert sum(x.size for x in in_int8) > 0.9 * sum(np.prod(x.dims) for x in weights)
@@ -42,10 +42,10 @@ def test_a_layer_that_an_outlier_would_blind_stays_in_fp32():
     mlp = net.model.backbone.stages[1].blocks[0].mlp
     with torch.no_grad():  # a huge activation that nothing reads
         mlp.fc1.bias[0], mlp.fc2.weight[:, 0] = 1000, 0
-    graph, images = traced(net), photos(1, 59, 83)
-    wanted = outputs_of(session_of(graph), images)["stride32"]
+    graph, images = trace(net), photos(1, 59, 83)
+    wanted = run_session(open_session(graph), images)["stride32"]
     assert quantize(graph, CALIBRATION) == ("backbone.stages.1.blocks.0.mlp.fc2",)
-    assert error(outputs_of(session_of(graph), images)["stride32"], wanted) < 0.05
+    assert error(run_session(open_session(graph), images)["stride32"], wanted) < 0.05
 
 
 @pytest.fixture

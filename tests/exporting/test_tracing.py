@@ -8,9 +8,8 @@ import pytest
 import torch
 
 from swin_dense.errors import CheckpointError
-from swin_dense.exporting.check import checked, compare
-from swin_dense.exporting.tracing import traced
-from swin_dense.inference.onnx_files import outputs_of, session_of, set_constant
+from swin_dense.exporting.tracing import check_against_torch, trace
+from swin_dense.inference.onnx_files import open_session, run_session, set_constant
 from swin_dense.tasks.traceable import NoOnnxForm
 from tests.exporting.models import photos, tiny_net, whole_export
 
@@ -22,18 +21,18 @@ FEW_SIZES = [(2, 5, 3), (2, 9, 30), (1, 131, 75)]
 @torch.no_grad()
 def check(net, graph=None, sizes=FEW_SIZES):
     """Returns the file's outputs at each size."""
-    session, results = session_of(graph or traced(net)), []
+    session, results = open_session(graph or trace(net)), []
     for size in sizes:
         images = photos(*size, net.model.backbone.in_channels)
-        actual, expected = outputs_of(session, images), net.tested(images)
+        actual, expected = run_session(session, images), net.expected_outputs(images)
         assert {k: (x.shape, x.dtype) for k, x in actual.items()} == {
             k: (x.shape, x.dtype) for k, x in expected.items()
         }
         for name in expected.keys() - {"boxes", "labels", "masks"}:  # near ties may swap those
             np.testing.assert_allclose(actual[name], expected[name], 1e-4, 1e-4, err_msg=str(size))
-        result, count = compare(actual, expected), len(expected.get("boxes", ()))
-        assert result.passed, (size, result.summary)
-        assert count == 0 or result.summary.startswith(f"{count} of {count} "), result.summary
+        (passed, summary), count = net.compare(actual, expected), len(expected.get("boxes", ()))
+        assert passed, (size, summary)
+        assert count == 0 or summary.startswith(f"{count} of {count} "), summary
         results.append(actual)
     return results
 
@@ -63,15 +62,17 @@ def test_openvino_agrees(name, monkeypatch):
         images = photos(*size)
         outputs = compiled(images)
         with torch.no_grad():
-            result = compare({name: outputs[name] for name in net.outputs}, net.tested(images))
-        assert result.passed, (size, result.summary)
+            passed, summary = net.compare(
+                {name: outputs[name] for name in net.outputs}, net.expected_outputs(images)
+            )
+        assert passed, (size, summary)
 
 
 def test_no_detections():
     graph = onnx.ModelProto()
     graph.CopyFrom(whole_export(MASK_RCNN)[1])
     set_constant(graph, "score_thr", 1.0)
-    found = outputs_of(session_of(graph), photos(2, 45, 50))
+    found = run_session(open_session(graph), photos(2, 45, 50))
     assert [x.shape for x in found.values()] == [(0, 4), (0,), (0,), (0,), (0, 45, 50)]
 
 
@@ -127,8 +128,10 @@ def test_other_segmentors(options):
             "faster_rcnn_swin_t_coco",
             {"neck.type": "PAFPN", "roi_head.bbox_head.reg_class_agnostic": True},
         ),
+        ("htc_swin_t_coco", {}),
+        ("atss_swin_t_coco", {}),
     ],
-    ids=["cascade", "faster"],
+    ids=["cascade", "faster", "htc", "atss"],
 )
 def test_other_detectors(name, options):
     assert len(check(tiny_net(name, options))[-1]["boxes"]) > 10
@@ -149,9 +152,8 @@ def test_a_detectors_settings_and_no_proposals():
 @pytest.mark.parametrize(
     ("name", "options", "named"),
     [
-        ("htc_swin_t_coco", {}, "architecture, HybridTaskCascade"),
         ("mask2former_swin_t_coco", {}, "architecture, .*Mask2Former"),
-        ("mask2former_swin_t_ade20k", {}, "decode head, .*Mask2FormerHead"),
+        ("mask2former_swin_t_ade20k", {}, "decode.head.* \\w*Mask2FormerHead"),
         ("dino_swin_t_coco", {}, "architecture, .*DINO"),
         (MASK_RCNN, {"test_cfg.rcnn.nms.type": "soft_nms"}, "soft_nms"),
         (MASK_RCNN, {"test_cfg.rcnn.nms.class_agnostic": True}, "nms.class_agnostic"),
@@ -161,25 +163,35 @@ def test_a_detectors_settings_and_no_proposals():
 )
 def test_anything_else_is_refused_by_name(name, options, named):
     with pytest.raises(NoOnnxForm, match=named):
-        traced(tiny_net(name, options))
+        trace(tiny_net(name, options))
 
 
-def test_a_subclass_is_not_taken_for_its_parent():
+def test_a_subclass_is_tried_and_the_check_decides():
     net = tiny_net(MASK_RCNN)
-    net.model.rpn_head.__class__ = type("MyRPNHead", (type(net.model.rpn_head),), {})
-    with pytest.raises(NoOnnxForm, match="proposal head, MyRPNHead"):
-        traced(net)
+    head = net.model.rpn_head
+
+    class MyRPNHead(type(head)):
+        def forward(self, levels):
+            return super().forward([2 * level for level in levels])
+
+    head.__class__ = MyRPNHead
+    graph = trace(net)
+    assert len(check_against_torch(graph, net, "m.pth")) == 3
+    predict = MyRPNHead.predict  # which the file restates
+    MyRPNHead.predict = lambda *args, **kwargs: [found[:3] for found in predict(*args, **kwargs)]
+    with pytest.raises(CheckpointError, match=r"(?s)m\.pth differs.*rpn_head MyRPNHead"):
+        check_against_torch(graph, net, "m.pth")
 
 
 def test_code_that_branches_on_a_size_is_refused():
     net = tiny_net(CLASSIFIER, {"backbone.out_indices": [0]}, backbone_only=True)
     net.model.backbone.norm0.register_forward_hook(lambda _, x, y: y if y.shape[1] < 999 else -y)
     with pytest.raises(NoOnnxForm, match=r"branches on a tensor in test_tracing\.py"):
-        traced(net)
+        trace(net)
 
 
 def test_the_check_fails_for_another_models_file():
     net, graph = whole_export(CLASSIFIER)
-    assert len(checked(graph, net, "m.pth")) == 3
+    assert len(check_against_torch(graph, net, "m.pth")) == 3
     with pytest.raises(CheckpointError, match=r"m\.pth differs from the model"):
-        checked(graph, tiny_net(CLASSIFIER), "m.pth")
+        check_against_torch(graph, tiny_net(CLASSIFIER), "m.pth")

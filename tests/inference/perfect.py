@@ -6,8 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from swin_dense.images import rle
-from swin_dense.inference.model import ClassScores, Prepared
+from swin_dense.tasks.base import Prepared
 from swin_dense.tasks.detection.result import Detections
+from swin_dense.tasks.segmentation.stitching import ClassScores
 
 CLASSES = ("cat", "7 собак", "<b>&: 'x'")
 
@@ -39,13 +40,20 @@ class PerfectModel:
     channels: int = 3
     pixel_type: str = "uint8"
     tile: int | None = None
-    best_threshold: float | None = None
+    score_thr: float = 0.0
+    validation: dict = field(default_factory=dict)
+    description: str = "cpu, exact"
+    thresholds: list = field(default_factory=list)  # that each run was given
     batches: list = field(default_factory=list)  # the sizes of the images in each
 
     def prepare(self, pixels, *, native_size):
         return Prepared(pixels.copy(), pixels.shape, pixels.shape[:2])
 
-    def run(self, batch):
+    def configure(self, **settings):
+        pass
+
+    def run(self, batch, score_thr=0):
+        self.thresholds.append(score_thr)
         self.batches.append([each.size for each in batch])
         return [self._output(each.data[..., 0], (each.data[..., 1] + 25) // 100) for each in batch]
 

@@ -9,6 +9,7 @@ from importlib.metadata import packages_distributions, requires
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 from mmengine.dataset import Compose
 from mmengine.registry import DefaultScope
@@ -17,7 +18,8 @@ from pycocotools import mask as coco_mask
 
 import swin_dense as sd
 from swin_dense.config.pipelines import set_image_size
-from swin_dense.inference.resizing import resizer_for
+from swin_dense.inference.exported_model import resizer_for
+from swin_dense.inference.onnx_files import choose_runtime_device
 from tests.exporting.models import tiny_model
 from tests.inference.models import CLASSES, photo, save
 from tests.support.command import run_python
@@ -40,7 +42,8 @@ def exported(tmp_path_factory):
         cfg, model = tiny_model(V2_AND_MIXER[task], {"backbone.depths": [2, 1, 1, 1]})
         set_image_size(cfg, 64)
         folder = tmp_path_factory.mktemp(task)
-        checkpoint = save(cfg, folder / "model.pth", model, validation=dict(score_thr=0.4))
+        validation = dict(score_thr=0.4, per_class={CLASSES[0]: dict(score_thr=0.02)})
+        checkpoint = save(cfg, folder / "model.pth", model, validation=validation)
         return checkpoint, sd.export(checkpoint, folder / "model.onnx").path
 
     return export
@@ -69,7 +72,8 @@ def assert_same(found, wanted):
         ("segmentation", {}),
         ("segmentation", dict(tile=192)),
         ("detection", dict(max_dets=130, score_thr=0.01)),
-        ("detection", dict(tile=192, max_dets=5)),
+        ("detection", dict(tile=192, max_dets=5, score_thr=0.05)),
+        ("detection", dict(max_dets=4, nms_iou=0.1, image_size=96, score_thr="per-class")),
     ],
     ids=str,
 )
@@ -81,9 +85,16 @@ def test_it_gives_the_checkpoints_results(exported, task, keywords):
         assert_same(found, checkpoint(image))
     if task == "detection":
         assert len(results[0]) == keywords["max_dets"]
-        assert results[0].threshold == keywords.get("score_thr", 0.4)
+        by_class = dict(zip(CLASSES, (0.02, 0.4, 0.4), strict=True))
+        assert results[0].threshold == (
+            by_class if "nms_iou" in keywords else keywords["score_thr"]
+        )
     if task == "segmentation":
         assert len(results[0].areas) > 1
+    if "tile" not in keywords:
+        vector = checkpoint.embed(PHOTOS[0])
+        np.testing.assert_allclose(file.embed(PHOTOS[0]), vector, atol=1e-3)
+        assert vector @ vector == pytest.approx(1) and vector @ file.embed(PHOTOS[1]) < 0.999
 
 
 @pytest.mark.parametrize("task", RECIPES)
@@ -92,7 +103,9 @@ def test_the_releases_files_still_run(task, pytestconfig, tmp_path):
         archive.extractall(tmp_path, filter="data")
     image = tmp_path / json.loads((tmp_path / "expected.json").read_text())["image"]
     larger = Image.open(image).resize((301, 257))
-    file, checkpoint = (sd.Predictor(tmp_path / name) for name in ("model.onnx", "run"))
+    file, checkpoint = (
+        sd.Predictor(tmp_path / name, score_thr=0.05) for name in ("model.onnx", "run")
+    )
     assert_same(found := file(larger), checkpoint(larger))
     assert task != "detection" or coco_mask.area(found.masks).sum() > 1000
     with pytest.raises(sd.UserError, match="16-bit"):
@@ -139,9 +152,30 @@ def test_files_that_cannot_be_used_are_named(exported, tmp_path):
         (tmp_path / "m.onnx").write_bytes(content)
         with pytest.raises(sd.UserError, match=rf"m\.onnx.*{cause}"):
             sd.Predictor(tmp_path / "m.onnx")
-    for keywords in (dict(device="mps"), dict(tta=True), dict(config="swin_t_imagenet")):
+    for keywords in (
+        dict(device="mps"),
+        dict(tta=True),
+        dict(amp=True),
+        dict(config="swin_t_imagenet"),
+    ):
         with pytest.raises(sd.UserError, match=next(iter(keywords))):
             sd.Predictor(file, **keywords)
+
+
+def test_cuda_is_never_the_cpu_in_silence(exported, monkeypatch):
+    """This runtime has no CUDA, so it falls back as one whose libraries are missing does."""
+    _, file = exported("classification")
+    loaded = []
+    providers = ["CUDAExecutionProvider", "CPUExecutionProvider"]
+    monkeypatch.setattr(onnxruntime, "get_available_providers", providers.copy)
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: loaded.append(True))
+    with pytest.raises(sd.UserError, match="cannot use cuda:1"):
+        sd.Predictor(file, device="cuda:1")
+    assert loaded and sd.Predictor(file).description.startswith("cpu")
+    model = onnx.load(file)
+    assert choose_runtime_device(None, model) == "cuda:0"
+    model.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))  # as int8 files do
+    assert choose_runtime_device(None, model) == "cpu"
 
 
 def manual(pytestconfig, language):
@@ -195,7 +229,6 @@ def test_the_manuals_standalone_examples(task, exported, pytestconfig, tmp_path,
     if task == "segmentation":
         assert np.mean(shown["label_map"] == wanted.label_map) > 0.999
         return
-    wanted = wanted.filter(score_thr=wanted.threshold)
     assert 0 < len(wanted) < 100 and shown["names"] == wanted.names
     np.testing.assert_allclose(shown["boxes"], wanted.boxes, atol=0.01)
     masks = np.array([wanted.mask(index) for index in range(len(wanted))])

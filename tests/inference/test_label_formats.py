@@ -70,7 +70,7 @@ def training_objects():
 def test_objects_are_read_back_the_same(predict, perfect, photos, kind, with_masks):
     perfect.with_masks = with_masks
     printed = predict("in", "--save-labels", kind)
-    assert "9 object(s) that score 0.3 or more" in printed
+    assert "9 object(s)" in printed and "at least 0.3\n" in printed
     counted = {"coco": "", "yolo": "6 object(s) have holes or parts", "labelme": "3 object(s) have"}
     assert ("cuts" in printed) == (with_masks and kind != "coco")
     assert not with_masks or counted[kind] in printed
@@ -105,11 +105,11 @@ def test_objects_are_read_back_the_same(predict, perfect, photos, kind, with_mas
 
 @pytest.mark.parametrize(("flags", "objects"), [([], 2), (["--score-thr", 0.1], 4)])
 def test_labels_take_the_best_threshold_unless_told(predict, perfect, photos, flags, objects):
-    perfect.best_threshold = 0.7
+    perfect.validation = dict(score_thr=0.7)
     predict("in/a", "--save-labels", "coco", *flags)
     assert len(COCO(COCO_FILE).anns) == objects
     (entry,) = json.loads(Path("out/predictions.json").read_bytes())["images"]
-    assert len(entry["detections"]) == 4
+    assert len(entry["detections"]) == objects
 
 
 def test_a_segmentor_and_a_video_give_masks_and_a_class_list(predict, perfect, photos):

@@ -12,7 +12,7 @@ from rasterio import Affine, features, warp
 
 from swin_dense import Predictor
 from swin_dense.images import rasters
-from swin_dense.inference import label_maps, maps
+from swin_dense.tasks.segmentation import maps, stitching
 from tests.inference.perfect import CLASSES, scene
 
 CRS = rasterio.CRS.from_epsg(32633)
@@ -93,7 +93,7 @@ def test_pixels_without_data_get_no_prediction(predict, perfect, marked_by, tile
     else:
         write_map(np.where(missing[..., None], np.nan, scene()).astype(np.float32))
         perfect.pixel_type = "float32"
-    found = Predictor("perfect", tile=tile)("map.tif")
+    found = Predictor("perfect", tile=tile, score_thr=0.05)("map.tif")
     # This model also takes the colour that fills the gaps for an object.
     for one, red in zip(found, (240, 200, 150, 50), strict=True):
         assert np.array_equal(one.mask(0), (scene()[..., 0] == red) & ~missing)
@@ -106,9 +106,9 @@ def test_pixels_without_data_get_no_prediction(predict, perfect, marked_by, tile
 
 
 def test_a_raster_past_the_limit_is_read_and_written_by_windows(predict, perfect, monkeypatch):
-    for module in ("images.rasters", "results", "inference.output_folder"):
+    for module in ("images.rasters", "results", "inference.output_folder", "tasks.segmentation"):
         monkeypatch.setattr(f"swin_dense.{module}.MAX_PIXELS", 64 * 160)
-    monkeypatch.setattr(label_maps, "IN_MEMORY_PIXELS", 0)
+    monkeypatch.setattr(stitching, "IN_MEMORY_PIXELS", 0)
     monkeypatch.setattr(rasters, "_OVERVIEW_ROWS", 16)
     monkeypatch.setattr("swin_dense.results._OVERVIEW_SIDE", 80)
     write_map(scene())

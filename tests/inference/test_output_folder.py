@@ -22,27 +22,16 @@ def files_in(folder):
     return {path.relative_to(folder).as_posix() for path in found}
 
 
-def forget_checksums():
-    """As release 0.1 left its folders."""
-    Path("out/.swin-dense-predict").unlink()
-
-
-@pytest.mark.parametrize("released", [False, True])
-def test_earlier_predictions_go_and_a_users_files_stay(predict, released):
+def test_earlier_predictions_go_and_a_users_files_stay(predict):
     predict("a.png", "b.png")
     Path("out/pictures/notes.txt").write_text("mine")
-    if released:
-        forget_checksums()
     predict("b.png", "--no-pictures")
     assert files_in("out") == {"predictions.json", "labels/b.png", "pictures/notes.txt"}
 
 
-@pytest.mark.parametrize("released", [False, True])
 @pytest.mark.parametrize("earlier", ["a.png", "b.png"])
-def test_a_users_mask_is_never_replaced(predict, earlier, released):
+def test_a_users_mask_is_never_replaced(predict, earlier):
     predict(earlier)
-    if released:
-        forget_checksums()
     Image.new("L", (160, 120), 1).save("out/labels/a.png")
     before = {name: Path("out", name).read_bytes() for name in files_in("out")}
     assert "labels/a.png would be replaced" in predict("a.png", "b.png", ok=False)

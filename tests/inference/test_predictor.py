@@ -7,6 +7,7 @@ import pytest
 import torch
 from mmengine.dataset import pseudo_collate
 from PIL import Image
+from torchvision.ops import box_iou
 
 from swin_dense import Predictor
 from swin_dense.checkpoints import PUBLISHED
@@ -15,6 +16,7 @@ from swin_dense.errors import CheckpointError, ConfigError, DataError
 from swin_dense.inference.checkpoint_model import CheckpointModel
 from swin_dense.tasks import TASKS
 from tests.inference.models import CLASSES, build, photo, save, small_config
+from tests.support.device import DEVICE, counting, on_device
 from tests.support.tiny import RECIPES
 from tests.weights.conftest import site  # noqa: F401
 
@@ -59,12 +61,14 @@ def test_a_detector_and_a_segmentor_in_one_process(checkpoints):
         assert len(found) == 7 and found.mask(0).shape == regions.label_map.shape == (50, 70)
         assert set(found.names) | set(regions.areas) <= set(CLASSES)
     threshold = float(found.scores[2])
-    assert len(Predictor(checkpoints["detection"], score_thr=threshold - 1e-7)(photo())) == 3
+    assert len(Predictor(checkpoints["detection"], score_thr=threshold)(photo())) == 3
 
 
 @pytest.mark.parametrize("task", RECIPES)
 def test_a_batch_gives_the_results_of_single_images(checkpoints, task):
-    predictor = Predictor(checkpoints[task], max_dets=5 if task == "detection" else None)
+    predictor = Predictor(
+        checkpoints[task], **dict(max_dets=5, score_thr=0) if task == "detection" else {}
+    )
     images = [photo(50, 70, 0), photo(70, 50, 1), photo(100, 140, 2), photo(50, 70, 3)]
     for image, batched in zip(images, predictor.predict(images, batch_size=3), strict=True):
         single = predictor(image)
@@ -95,7 +99,7 @@ def test_a_segmentors_tta_gives_the_labels_of_mmsegs(tmp_path):
 @pytest.mark.parametrize("task", ["detection", "segmentation"])
 def test_tta_and_tiles_keep_the_images_coordinates(checkpoints, task):
     for options in (dict(tta=True), dict(tile=48)):
-        result = Predictor(checkpoints[task], **options)(photo(60, 90))
+        result = Predictor(checkpoints[task], score_thr=0.05, **options)(photo(60, 90))
         assert (result.mask(0) if task == "detection" else result.label_map).shape == (60, 90)
 
 
@@ -124,6 +128,10 @@ def test_a_thin_image_is_predicted_and_drawn(checkpoints, task):
         dict(device=[0]),
         dict(score_thr="0.5"),
         dict(score_thr=50),
+        dict(score_thr={"cat": 2}),
+        dict(classes=[]),
+        dict(nms_iou=-1),
+        dict(amp="half"),
         dict(max_dets=2.5),
         dict(tta="no"),
         dict(tile=(64, 64)),
@@ -166,7 +174,7 @@ def test_a_checkpoint_imports_nothing_that_it_names(tmp_path, monkeypatch, key, 
         with pytest.raises(CheckpointError, match="planted"):
             Predictor(path)
     else:
-        assert len(Predictor(path)(photo()))
+        assert len(Predictor(path, score_thr=0.05)(photo()))
     assert "planted" not in sys.modules
 
 
@@ -200,12 +208,58 @@ def test_a_configs_name_fetches_its_published_weights(site, tiny_config, monkeyp
 def test_a_checkpoint_remembers_its_tile_size_and_best_threshold(checkpoints, tmp_path):
     cfg = small_config(RECIPES["detection"])
     cfg.tile = 48
-    scores = Predictor(checkpoints["detection"], tile=48)(photo()).scores
+    scores = Predictor(checkpoints["detection"], tile=48, score_thr=0.05)(photo()).scores
     best = float(scores[2])
     path = save(cfg, tmp_path / "model.pth", validation=dict(score_thr=best))
     found = Predictor(path)(photo())
-    assert np.array_equal(found.scores, scores)
-    assert found.draw() == found[:3].draw(score_thr=0) != found.draw(score_thr=0.3)
-    whole = Predictor(checkpoints["detection"])(photo())
-    assert np.array_equal(Predictor(path, tile=0)(photo()).scores, whole.scores)
-    assert whole.threshold == 0.3 and not np.array_equal(whole.scores, scores)
+    assert np.array_equal(found.scores, scores[:3]) and found.threshold == best
+    whole = Predictor(checkpoints["detection"])
+    assert whole.score_thr == 0.3
+    expected = whole(photo(), score_thr=0.05).scores
+    assert not np.array_equal(expected, scores)
+    for keywords in (dict(tile=0), dict(image_size=64)):
+        assert np.array_equal(Predictor(path, score_thr=0.05, **keywords)(photo()).scores, expected)
+
+
+def test_no_mask_is_computed_below_the_threshold(checkpoints):
+    predictor, counts = Predictor(checkpoints["detection"]), []
+    mask_head = predictor._model.model.roi_head.mask_head
+    mask_head.register_forward_pre_hook(lambda _, inputs: counts.append(len(inputs[0])))
+    scores = predictor(photo(), score_thr=0).scores
+    kept = predictor(photo(), score_thr=float(scores[9:11].mean()))
+    assert np.array_equal(kept.scores, scores[:10]) and counts == [100, 10]
+
+
+def test_nms_iou_decides_how_much_boxes_may_overlap(checkpoints):
+    def most_overlap(nms_iou):
+        found = Predictor(checkpoints["detection"], score_thr=0, nms_iou=nms_iou)(photo())
+        boxes = torch.tensor(found.filter(classes=found.names[0]).boxes)
+        return box_iou(boxes, boxes).fill_diagonal_(0).max()
+
+    assert most_overlap(0.1) <= 0.1 < most_overlap(None) <= 0.5
+
+
+@pytest.mark.parametrize("task", RECIPES)
+def test_mixed_precision_gives_nearly_the_same_in_fp32_arrays(checkpoints, task, monkeypatch):
+    exact, mixed = (Predictor(checkpoints[task], amp=amp) for amp in (None, "bf16"))
+    assert exact.description.endswith("fp32") and mixed.description.endswith("bf16")
+    wanted, found = (each(photo(), score_thr=0) for each in (exact, mixed))
+    if task == "segmentation":
+        assert np.mean(found.label_map == wanted.label_map) > 0.9
+    else:
+        scores = torch.tensor(found.scores)
+        assert scores.dtype == torch.float32 and not torch.equal(scores.bfloat16().float(), scores)
+        assert 0 < abs(found.scores[:3] - wanted.scores[:3]).max() < 0.02
+    if task == "classification":
+        for has_bf16, precision in [(False, "fp32"), (True, "bf16")]:
+            monkeypatch.setattr(torch.cpu, "get_capabilities", {"avx512_bf16": has_bf16}.copy)
+            assert Predictor(checkpoints[task], amp=True).description.endswith(precision)
+
+
+@on_device
+def test_a_mask_rcnn_prediction_waits_for_the_device_at_most_eight_times(checkpoints):
+    predictor = Predictor(checkpoints["detection"], device=DEVICE, score_thr=0)
+    predictor(photo())  # which fills the caches
+    with counting() as counts:
+        found = predictor(photo(seed=1))
+    assert len(found.masks) == 100 and counts.waits.total() <= 8, counts.waits

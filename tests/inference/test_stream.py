@@ -57,7 +57,7 @@ def test_every_kind_of_source_comes_out_in_order(perfect, tmp_path):
         *(str(tmp_path / "one.png"), tmp_path / "folder", square(6), Image.fromarray(square(7))),
         *(tensors[0], tensors[1] / 255, torch.stack(tensors[2:])),
     ]
-    results = list(Predictor("perfect").predict(sources, batch_size=4))
+    results = list(Predictor("perfect", score_thr=0).predict(sources, batch_size=4))
     assert scores_of(results) == list(range(1, 12))
     assert list(map(len, perfect.batches)) == [4, 4, 3]
     assert [(found.source.name, found.frame) for found in results[1:5]] == [
@@ -65,24 +65,26 @@ def test_every_kind_of_source_comes_out_in_order(perfect, tmp_path):
     ]
     assert all(found.boxes.tolist() == [[10, 5, 30, 20]] and found.draw() for found in results)
     with pytest.raises(DataError, match="without normalising"):
-        Predictor("perfect")(tensors[0] / 255 - 0.5)
+        Predictor("perfect", score_thr=0)(tensors[0] / 255 - 0.5)
     with pytest.raises(DataError, match=r"predictor\.predict"):
-        Predictor("perfect")(tmp_path / "folder/b.mp4")
+        Predictor("perfect", score_thr=0)(tmp_path / "folder/b.mp4")
 
 
 def test_only_like_sizes_share_a_batch(perfect):
     images = [square(n, *((40, 50) if n % 2 else (50, 40))) for n in range(1, 9)]
-    assert scores_of(Predictor("perfect").predict(images, batch_size=4)) == list(range(1, 9))
+    assert scores_of(Predictor("perfect", score_thr=0).predict(images, batch_size=4)) == list(
+        range(1, 9)
+    )
     assert perfect.batches == [[(40, 50)] * 4, [(50, 40)] * 4]
     with pytest.raises(ConfigError, match="`batch_size`"):
-        Predictor("perfect").predict(images, batch_size=0)
+        Predictor("perfect", score_thr=0).predict(images, batch_size=0)
 
 
 @pytest.mark.parametrize("task", ["detection", "segmentation"])
 def test_tiles_are_batched(perfect, task):
     perfect.task, shown = task, []
-    whole = Predictor("perfect")(scene())
-    predictor = Predictor("perfect", tile=64)
+    whole = Predictor("perfect", score_thr=0)(scene())
+    predictor = Predictor("perfect", score_thr=0, tile=64)
     (tiled,) = predictor.predict(scene(), batch_size=4, on_tile=lambda *step: shown.append(step))
     assert tiled.to_dict() == whole.to_dict()
     assert list(map(len, perfect.batches)) == [1, 4, 4, 1]
@@ -91,7 +93,10 @@ def test_tiles_are_batched(perfect, task):
 
 @pytest.mark.parametrize("tile", [None, 32])
 def test_a_bad_input_fails_in_its_turn_or_is_skipped(perfect, tile):
-    predictor, sources = Predictor("perfect", tile=tile), [square(1), "missing.png", square(2)]
+    predictor, sources = (
+        Predictor("perfect", score_thr=0, tile=tile),
+        [square(1), "missing.png", square(2)],
+    )
     results = predictor.predict(sources, batch_size=2)
     assert scores_of([next(results)]) == [1]
     with pytest.raises(DataError, match=r"missing\.png"):
@@ -110,8 +115,8 @@ def test_the_next_image_is_decoded_while_the_model_runs(perfect, monkeypatch):
         return prepare(pixels, **options)
 
     monkeypatch.setattr(perfect, "prepare", waiting)
-    monkeypatch.setattr(perfect, "run", lambda batch: running.set() or run(batch))
-    assert scores_of(Predictor("perfect").predict([square(1), square(2)])) == [1, 2]
+    monkeypatch.setattr(perfect, "run", lambda *args: running.set() or run(*args))
+    assert scores_of(Predictor("perfect", score_thr=0).predict([square(1), square(2)])) == [1, 2]
     assert overlapped == [True]
 
 
@@ -121,7 +126,7 @@ def test_an_endless_camera_with_one_buffer_runs_in_flat_memory(perfect):
             buffer[:] = square(number % 200 + 1, 100, 100)
             yield buffer
 
-    results = Predictor("perfect").predict(camera(square(0, 100, 100)), batch_size=2)
+    results = Predictor("perfect", score_thr=0).predict(camera(square(0, 100, 100)), batch_size=2)
     assert scores_of(islice(results, 20)) == list(range(1, 21))
     tracemalloc.start()
     assert scores_of(islice(results, 150)) == list(range(21, 171))

@@ -1,6 +1,7 @@
 import gc
 import json
 import re
+import time
 from fractions import Fraction
 from pathlib import Path
 
@@ -103,6 +104,9 @@ def test_no_thread_outlives_a_video(predict):
         before = {thread.id for thread in process.threads()}
         predict("line.mp4")
         assert len(list(frames_of(Path("line.mp4")))) == 3
-        assert {thread.id for thread in process.threads()} <= before
+        for _ in range(500):  # a thread that Python has joined takes a moment to leave the system
+            if left := {thread.id for thread in process.threads()} - before:
+                time.sleep(0.01)
+        assert not left
     finally:
         gc.enable()

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from swin_dense.tasks.detection.stitching import joined_objects
+from swin_dense.tasks.detection.stitching import join_objects
 from swin_dense.tiles import Tiling
 from tests.inference.perfect import CLASSES, detections_in
 
@@ -17,7 +17,7 @@ def test_each_object_comes_out_once_and_whole(seed, tile, with_masks):
             ids[top : top + height, left : left + width] = number
     tiling = Tiling.of(tile)
     tiles = ((each, detections_in(ids[each], with_masks)) for each in tiling.windows(ids.shape))
-    found = joined_objects(tiles, tiling, ids.shape, CLASSES)
+    found = join_objects(tiles, tiling, ids.shape, CLASSES)
     expected = detections_in(ids, with_masks)
     assert sorted(found.boxes.tolist()) == sorted(expected.boxes.tolist())
     if with_masks:

@@ -19,7 +19,7 @@ def test_tiled_training_is_scored_on_what_predict_gives(cli, shapes, tiny_config
     assert scores[0].pop("val_loss") > 0 and scores[0] == scores[1]
 
     sample = pickle.loads((tested / "out.pkl").read_bytes())[0]
-    predicted = Predictor(run, tile=48)(sample["img_path"])
+    predicted = Predictor(run, tile=48, score_thr=0.05)(sample["img_path"])
     if task == "detection":
         assert len(predicted) > 5  # more than one tile gives
         assert np.array_equal(sample["pred_instances"]["bboxes"], predicted.boxes)

@@ -1,9 +1,10 @@
-"""Image classification."""
+"""The classifier in training, evaluation and export."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
@@ -16,24 +17,18 @@ from ..traceable import Traceable, require
 from . import ClassificationTask
 
 
-def of_classes(
-    found: Any, dataset: Any, index: int, max_side: int, **_: Any
-) -> tuple[Image.Image, Image.Image]:
-    name = found.class_names[dataset.get_data_info(index)["gt_label"]]
-    return draw_caption(found.image, [name], max_side=max_side), found.draw(max_side=max_side)
-
-
 class TraceableClassifier(Traceable):
     def __init__(self, model: Any) -> None:
         require("architecture", model, SwinClassifier)
         super().__init__(model)
         self.outputs = {"logits": ["batch", model.head.num_classes]}
 
-    def forward(self, images: Tensor) -> Tensor:
-        return self.model(self.padded(self.normalised(images)))
+    def forward(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.model.backbone(self.pad(self.normalise(images)))
+        return self.model.head(features), features[-1]
 
-    def tested(self, images: np.ndarray) -> dict[str, np.ndarray]:
-        return {"logits": self.model(self.preprocessed(images)).numpy()}
+    def expected_outputs(self, images: np.ndarray) -> dict[str, np.ndarray]:
+        return {"logits": self.model(self.preprocess(images)).numpy()}
 
 
 class OpenMMLabClassification(ClassificationTask, OpenMMLabTask):
@@ -41,7 +36,6 @@ class OpenMMLabClassification(ClassificationTask, OpenMMLabTask):
     metric = "TopKAccuracy"
     recipe = recipes.FOR_CLASSIFIERS
     traceable = TraceableClassifier
-    draw_comparison = staticmethod(of_classes)
 
     def recognises(self, model: Mapping[str, Any]) -> bool:
         return "num_classes" in (model.get("head") or {})
@@ -50,5 +44,15 @@ class OpenMMLabClassification(ClassificationTask, OpenMMLabTask):
         scores = sample["pred_score"].float().cpu().numpy()
         return dict(scores=scores, class_names=names_for(len(scores), names))
 
+    def _put_fields(self, sample: Any, result: Any) -> None:
+        sample.pred_score = torch.from_numpy(result.scores)
+
     def _main_score_of(self, metric: Mapping[str, Any]) -> str:
         return "accuracy/top1"
+
+    def draw_comparison(
+        self, found: Any, dataset: Any, index: int, max_side: int, score_thr: float | None
+    ) -> tuple[Image.Image, Image.Image]:
+        name = found.class_names[dataset.get_data_info(index)["gt_label"]]
+        labelled = draw_caption(found.image, [name], max_side=max_side)
+        return labelled, found.draw(max_side=max_side)

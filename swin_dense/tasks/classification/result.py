@@ -1,16 +1,13 @@
 """What a classifier makes of an image."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from ...images import drawing
 from ...results import Result
-
-if TYPE_CHECKING:
-    pass
 
 TOP_CLASSES = 5
 
@@ -19,7 +16,7 @@ TOP_CLASSES = 5
 class Classification(Result):
     """The probability of each class for the whole image."""
 
-    scores: np.ndarray = field(repr=False)
+    scores: np.ndarray = field(repr=False)  # 0 for a class that was not asked for
 
     @property
     def label(self) -> int:
@@ -45,7 +42,8 @@ class Classification(Result):
             {"class": self.class_names[label], "label": label, "score": float(self.scores[label])}
             for label in self._best(TOP_CLASSES)
         ]
-        return {**self._size(), **top[0], "top": top}
+        return {**super().to_dict(), **top[0], "top": top}
 
     def _best(self, count: int) -> list[int]:
-        return np.argsort(-self.scores, kind="stable")[:count].tolist()
+        best = np.argsort(-self.scores, kind="stable")[:count].tolist()
+        return [label for label in best if self.scores[label] != 0] or best[:1]

@@ -1,4 +1,4 @@
-"""Object detection and instance segmentation, by mmdet's models."""
+"""Detectors from mmdet in training, evaluation and export."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from mmengine.config import Config
+from mmengine.structures import InstanceData
 from PIL import Image
 
 from ...config.model import predicts_masks
@@ -15,6 +17,7 @@ from ...data import Prepared, PreparedSplit
 from ...images import rle
 from ...images.box_matching import Matches, Objects
 from ...images.drawing import draw_instances
+from ...openmmlab.det.masks import RleMasks, as_rles
 from ...results import DRAWN_SCORE
 from .. import recipes
 from ..openmmlab import OpenMMLabTask
@@ -36,34 +39,100 @@ MARKS = {
 _MOST_TAGS = 20  # more would hide what they name
 
 
-def of_detections(
-    found: Any, dataset: Any, index: int, max_side: int, score_thr: float | None = None
-) -> tuple[Image.Image, Image.Image]:
-    """Coloured by outcome: missed objects among the labels, false detections in the prediction."""
-    instances = dataset.get_data_info(index).get("instances", [])
-    objects = Objects.of_rows(
-        [(*each["bbox"], each["bbox_label"], each.get("ignore_flag", 0)) for each in instances]
-    )
-    threshold = DRAWN_SCORE if score_thr is None else score_thr
-    outcome = Matches(objects, found.boxes, found.labels, found.scores).at(threshold)
+class OpenMMLabDetection(DetectionTask, OpenMMLabTask):
+    scope = "mmdet"
+    metric, upstream_metric = "FastCocoMetric", "CocoMetric"
+    dump_metric = "FastDumpDetResults"
+    recipe = recipes.FOR_DETECTORS
+    traceable = TraceableDetector
+    counted_size = (1280, 800)
 
-    classes = found.class_names if len(found.class_names) > 1 else [""]  # shorter tags hide less
-    marks = np.where(objects.crowds, "crowd", "found").astype(object)
-    marks[outcome.missed] = "missed"
-    names = [classes[label] for label in objects.labels]
-    size = found.image.shape[:2]
-    masks = [rle.to_rle(each["mask"], *size) if each.get("mask") else None for each in instances]
-    labelled = _marked(found.image, objects.boxes, names, masks, marks, max_side)
+    def recognises(self, model: Mapping[str, Any]) -> bool:
+        if "panoptic_fusion_head" in model:
+            outputs = model.get("test_cfg") or {}
+            return bool(outputs.get("instance_on")) and not outputs.get("panoptic_on", True)
+        preprocessor = type_name(model.get("data_preprocessor") or {})
+        return any(head in model for head in _HEADS) or preprocessor == "DetDataPreprocessor"
 
-    shown = np.flatnonzero(found.scores >= threshold)
-    marks = np.full(len(found), "crowd", object)
-    marks[outcome.found], marks[outcome.false] = "found", "false"
-    names = [f"{classes[found.labels[i]]} {found.scores[i]:.2f}" for i in shown]
-    masks = [None if found.masks is None else found.masks[i] for i in shown]
-    return labelled, _marked(found.image, found.boxes[shown], names, masks, marks[shown], max_side)
+    def _result_fields(self, sample: Mapping[str, Any], names: Sequence[str]) -> dict:
+        found = sample["pred_instances"]
+        columns = found["bboxes"], found["scores"][:, None], found["labels"][:, None]
+        rows = torch.cat([each.float() for each in columns], dim=1).cpu().numpy()  # one download
+        order = (-rows[:, 4]).argsort(kind="stable")
+        masks = as_rles(found["masks"]) if "masks" in found else None
+        return dict(
+            boxes=rows[order, :4],
+            scores=rows[order, 4],
+            labels=rows[order, 5].astype(np.int64),
+            masks=None if masks is None else [masks[i] for i in order],
+        )
+
+    def _put_fields(self, sample: Any, result: Any) -> None:
+        arrays = dict(bboxes=result.boxes, scores=result.scores, labels=result.labels)
+        found = InstanceData(**{name: torch.from_numpy(values) for name, values in arrays.items()})
+        if result.masks is not None:
+            found.masks = RleMasks(result.masks, (result.height, result.width))
+        sample.pred_instances = found
+
+    def last_stage_settings(self, network: Any) -> list[dict[str, Any]]:
+        # Each head has its own copy of its part of `test_cfg`, and an RPN's is for proposals.
+        owners = [network, *(x for name, x in network.named_children() if name != "rpn_head")]
+        settings = (getattr(owner, "test_cfg", None) for owner in owners)
+        return [each.get("rcnn") or each for each in settings if each]
+
+    def _main_score_of(self, metric: Mapping[str, Any]) -> str | None:
+        kinds = as_list(metric.get("metric", "bbox"))
+        return next((f"coco/{kind}_mAP" for kind in ("bbox", "segm") if kind in kinds), None)
+
+    def read_labels_as_prepared(self, steps: Sequence[dict]) -> None:
+        for step in steps:
+            if step.get("poly2mask") is False:  # or upstream ignores each instance given as RLE
+                step["poly2mask"] = True
+
+    def evaluator_for(self, cfg: Config, old: Any, data: Prepared, split: PreparedSplit) -> Any:
+        metric = next((m for m in nodes(old) if type_name(m) == self.metric), {})
+        metric = {**metric, "type": self.metric, "ann_file": str(split.file)}
+        with_masks = predicts_masks(cfg) and (data.has_masks or not split.labelled)
+        metric["metric"] = ["bbox", "segm"] if with_masks else ["bbox"]
+        if not split.labelled:
+            metric.update(format_only=True, outfile_prefix=str(Path(cfg.work_dir, split.name)))
+            _log.info(f"No labels to score against: writing {metric['outfile_prefix']}.*.json")
+        return metric
+
+    def draw_comparison(
+        self, found: Any, dataset: Any, index: int, max_side: int, score_thr: float | None
+    ) -> tuple[Image.Image, Image.Image]:
+        """Colour by outcome: missed objects on the left, and false detections on the right."""
+        instances = dataset.get_data_info(index).get("instances", [])
+        objects = Objects.of_rows(
+            [(*each["bbox"], each["bbox_label"], each.get("ignore_flag", 0)) for each in instances]
+        )
+        threshold = DRAWN_SCORE if score_thr is None else score_thr
+        outcome = Matches(objects, found.boxes, found.labels, found.scores).at(threshold)
+
+        classes = (
+            found.class_names if len(found.class_names) > 1 else [""]
+        )  # shorter tags hide less
+        marks = np.where(objects.crowds, "crowd", "found").astype(object)
+        marks[outcome.missed] = "missed"
+        names = [classes[label] for label in objects.labels]
+        size = found.image.shape[:2]
+        masks = [
+            rle.to_rle(each["mask"], *size) if each.get("mask") else None for each in instances
+        ]
+        labelled = _draw_marked(found.image, objects.boxes, names, masks, marks, max_side)
+
+        shown = np.flatnonzero(found.scores >= threshold)
+        marks = np.full(len(found), "crowd", object)
+        marks[outcome.found], marks[outcome.false] = "found", "false"
+        names = [f"{classes[found.labels[i]]} {found.scores[i]:.2f}" for i in shown]
+        masks = [None if found.masks is None else found.masks[i] for i in shown]
+        return labelled, _draw_marked(
+            found.image, found.boxes[shown], names, masks, marks[shown], max_side
+        )
 
 
-def _marked(
+def _draw_marked(
     image: np.ndarray,
     boxes: np.ndarray,
     names: Sequence[str],
@@ -84,53 +153,3 @@ def _marked(
         colours=[MARKS[marks[i]] for i in order],
         max_side=max_side,
     )
-
-
-class OpenMMLabDetection(DetectionTask, OpenMMLabTask):
-    scope = "mmdet"
-    metric, upstream_metric = "FastCocoMetric", "CocoMetric"
-    dump_metric = "FastDumpDetResults"
-    recipe = recipes.FOR_DETECTORS
-    traceable = TraceableDetector
-    counted_size = (1280, 800)
-    draw_comparison = staticmethod(of_detections)
-
-    def recognises(self, model: Mapping[str, Any]) -> bool:
-        if "panoptic_fusion_head" in model:
-            outputs = model.get("test_cfg") or {}
-            return bool(outputs.get("instance_on")) and not outputs.get("panoptic_on", True)
-        preprocessor = type_name(model.get("data_preprocessor") or {})
-        return any(head in model for head in _HEADS) or preprocessor == "DetDataPreprocessor"
-
-    def _result_fields(self, sample: Mapping[str, Any], names: Sequence[str]) -> dict:
-        from ...openmmlab.det.masks import as_rles
-
-        found = sample["pred_instances"]
-        scores = found["scores"].float().cpu().numpy()
-        order = (-scores).argsort(kind="stable")
-        masks = as_rles(found["masks"]) if "masks" in found else None
-        return dict(
-            boxes=found["bboxes"].float().cpu().numpy()[order],
-            scores=scores[order],
-            labels=found["labels"].cpu().numpy()[order],
-            masks=None if masks is None else [masks[i] for i in order],
-        )
-
-    def _main_score_of(self, metric: Mapping[str, Any]) -> str | None:
-        kinds = as_list(metric.get("metric", "bbox"))
-        return next((f"coco/{kind}_mAP" for kind in ("bbox", "segm") if kind in kinds), None)
-
-    def read_labels_as_prepared(self, steps: Sequence[dict]) -> None:
-        for step in steps:
-            if step.get("poly2mask") is False:  # or upstream ignores each instance given as RLE
-                step["poly2mask"] = True
-
-    def evaluator_for(self, cfg: Config, old: Any, data: Prepared, split: PreparedSplit) -> Any:
-        metric = next((m for m in nodes(old) if type_name(m) == self.metric), {})
-        metric = {**metric, "type": self.metric, "ann_file": str(split.file)}
-        with_masks = predicts_masks(cfg) and (data.has_masks or not split.labelled)
-        metric["metric"] = ["bbox", "segm"] if with_masks else ["bbox"]
-        if not split.labelled:
-            metric.update(format_only=True, outfile_prefix=str(Path(cfg.work_dir, split.name)))
-            _log.info(f"No labels to score against: writing {metric['outfile_prefix']}.*.json")
-        return metric

@@ -1,17 +1,22 @@
 """What a detector finds in an image."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import shapely
 from PIL import Image
 
 from ...errors import ConfigError
 from ...images import drawing
+from ...images.outlines import editable_outline, single_ring
+from ...images.rasters import open_raster
 from ...images.rle import Patch
-from ...messages import require_extra
+from ...installation import require_packages
 from ...results import DRAWN_SCORE, Result
+from ..base import Threshold
 
 if TYPE_CHECKING:
     import supervision
@@ -25,8 +30,8 @@ class Detections(Result):
     scores: np.ndarray
     labels: np.ndarray  # indices into class_names
     masks: list[dict[str, Any]] | None = field(repr=False)  # COCO RLE; None from a box detector
-    # The least score that is drawn or saved as a label.
-    threshold: float = field(default=DRAWN_SCORE, repr=False)
+    # The lowest score that is kept and drawn: one number, or one for each class by name.
+    threshold: Threshold = field(default=DRAWN_SCORE, repr=False)
 
     def __len__(self) -> int:
         return len(self.scores)
@@ -45,14 +50,22 @@ class Detections(Result):
         )
 
     def filter(
-        self, *, score_thr: float = 0, classes: str | Iterable[str] | None = None
+        self, *, score_thr: Threshold = 0, classes: str | Iterable[str] | None = None
     ) -> "Detections":
-        """The objects that score at least `score_thr` and are of one of these classes."""
-        kept = self.scores >= score_thr
+        """Keep the objects that score at least `score_thr` and are of one of these classes.
+
+        `score_thr` may be a dict by class name. A class that it leaves out keeps all objects.
+        """
+        by_name = score_thr if isinstance(score_thr, Mapping) else {}
+        wanted = {classes} if isinstance(classes, str) else set(classes or ())
+        for keyword, names in dict(score_thr=by_name.keys(), classes=wanted).items():
+            for name in names - {*self.class_names}:
+                raise ConfigError(f"`{keyword}` has {name!r}, which is not in `class_names`.")
+        lowest: Any = score_thr
+        if isinstance(score_thr, Mapping):
+            lowest = [score_thr.get(name, 0) for name in self.names]
+        kept = self.scores >= np.asarray(lowest, self.scores.dtype)
         if classes is not None:
-            wanted = {classes} if isinstance(classes, str) else set(classes)
-            for name in wanted - {*self.class_names}:
-                raise ConfigError(f"`classes` has {name!r}, which is not in `class_names`.")
             kept &= np.array([name in wanted for name in self.names], bool)
         return self[kept]
 
@@ -66,8 +79,34 @@ class Detections(Result):
             raise ValueError("This model predicts boxes only.")
         return Patch.from_rle(self.masks[index]).within(0, 0, self.width, self.height)
 
+    def polygons(self) -> list[list[np.ndarray]]:
+        """For each object, the N x 2 points (x, y) of each of its parts.
+
+        Filled, they match the mask with an IoU of 0.98 or more. A hole is joined to its part by
+        a cut of no width, and an empty mask has no parts. A box detector gives each box's corners.
+        """
+        if self.masks is None:
+            return [[box[[0, 1, 2, 1, 2, 3, 0, 3]].reshape(4, 2)] for box in self.boxes]
+        patches = map(Patch.from_rle, self.masks)
+        outlines = (editable_outline(patch) if patch.pixels.size else None for patch in patches)
+        return [[single_ring(part) for part in shapely.get_parts(each)] for each in outlines]
+
+    def crops(self, *, margin: int = 0) -> list[np.ndarray]:
+        """For each object, a copy of the pixels in its box and `margin` more on each side."""
+        raster = open_raster(self.image) if isinstance(self.image, Path) else None
+        pixels: Any = None if raster else self._pixels()
+        size = self.width, self.height
+        starts = (np.floor(self.boxes[:, :2]).astype(int) - margin).clip(0, np.subtract(size, 1))
+        stops = (np.ceil(self.boxes[:, 2:]).astype(int) + margin).clip(starts + 1, size)
+
+        def rows(top: int, bottom: int) -> Any:  # a raster may be too large to read whole
+            return raster.read(slice(top, bottom), None)[0] if raster else pixels[top:bottom]
+
+        corners = np.hstack([starts, stops]).tolist()
+        return [rows(y0, y1)[:, x0:x1].copy() for x0, y0, x1, y1 in corners]
+
     def draw(
-        self, *, score_thr: float | None = None, max_side: int = drawing.MAX_SIDE
+        self, *, score_thr: Threshold | None = None, max_side: int = drawing.MAX_SIDE
     ) -> Image.Image:
         shown = self.filter(score_thr=self.threshold if score_thr is None else score_thr)
         pixels = self._pixels()
@@ -84,7 +123,7 @@ class Detections(Result):
 
     def to_supervision(self, *, masks: bool = True) -> "supervision.Detections":
         """For that library's trackers, zones and annotators. Masks stay run-length encoded."""
-        require_extra("video", "`to_supervision`", "supervision")
+        require_packages("`to_supervision`", "supervision")
         import supervision
 
         compact = None
@@ -108,4 +147,4 @@ class Detections(Result):
         ]
         for entry, mask in zip(objects, self.masks or (), strict=False):
             entry["mask"] = mask
-        return {**self._size(), "detections": objects}
+        return {**super().to_dict(), "detections": objects}

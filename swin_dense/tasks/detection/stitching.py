@@ -41,13 +41,13 @@ class _Pieces:
         return Patch(patch.x + x, patch.y + y, patch.pixels)
 
 
-def joined_objects(
+def join_objects(
     found: Iterable[tuple[Window, Detections]],
     tiling: Tiling,
     size: tuple[int, int],
     class_names: tuple[str, ...],
 ) -> Detections:
-    """The whole image's objects, from those of its tiles. Tiles may be left out."""
+    """Return the whole image's objects, given those of its tiles. Tiles may be left out."""
     height, width = size
     pieces = _collect(found, tiling, size)
     groups = [_best_view(group, pieces) for group in _groups(pieces)]

@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
-from ...images import drawing
+from ...images import drawing, rle
 from ...images.colours import palette
+from ...installation import require_packages
 from ...results import Result
 
 if TYPE_CHECKING:
-    pass
+    import supervision
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -24,7 +25,7 @@ class Segmentation(Result):
 
     @property
     def nodata(self) -> int:
-        """The label of pixels where the image has no data."""
+        """The label of pixels that hold no data, or whose class was not asked for."""
         return int(np.iinfo(self.label_map.dtype).max)
 
     @property
@@ -44,8 +45,29 @@ class Segmentation(Result):
             self._pixels(), self.label_map, self.class_names, max_side=max_side
         )
 
+    def to_supervision(self) -> "supervision.Detections":
+        """For that library's annotators and zones: one mask for each class that is present."""
+        require_packages("`to_supervision`", "supervision")
+        import supervision
+
+        masks = rle.encode_each(self.label_map)
+        masks.pop(self.nodata, None)
+        if not masks:
+            return supervision.Detections.empty()
+        boxes = np.array([rle.bounds(mask) for mask in masks.values()], np.float32)
+        boxes[:, 2:] += boxes[:, :2]
+        compact = supervision.CompactMask.from_coco_rle(
+            [*masks.values()], image_shape=(self.height, self.width)
+        )
+        return supervision.Detections(
+            xyxy=boxes,
+            mask=compact.repack(),
+            class_id=np.array([*masks]),
+            data={"class_name": np.array([self.class_names[label] for label in masks], str)},
+        )
+
     def to_dict(self) -> dict[str, Any]:
-        return {**self._size(), "regions": self._regions()}
+        return {**super().to_dict(), "regions": self._regions()}
 
     def _regions(self) -> list[dict[str, Any]]:
         counts = drawing.class_pixel_counts(self.label_map, len(self.class_names))

@@ -12,16 +12,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from PIL import Image
 
 from ..outputs import OwnFiles
 from .description import Dataset, Sample
 
-MARK = "model_labelled"  # a key of a COCO image, of a LabelMe file, and of a PNG's text
+MARK = "model_labelled"  # a key of a COCO image, a LabelMe file, a task's data or a PNG's text
 
 _COCO_FIELDS = ("category_id", "bbox", "segmentation")
 _LABELME_FIELDS = ("label", "shape_type", "points")
+_STUDIO_FIELDS = ("points", "x", "y", "width", "height", "polygonlabels", "rectanglelabels")
 _YOLO_DIGITS = 6
 _YOLO_END = re.compile(rb"\.\d{13}\s*\Z")  # seven decimals, and the mark
 _SEARCHED_BYTES = 4096  # a PNG's text comes before its pixels
@@ -33,6 +35,10 @@ def coco_mark(annotations: Iterable[Mapping[str, Any]]) -> str:
 
 def labelme_mark(shapes: Iterable[Mapping[str, Any]]) -> str:
     return _checksum_of_fields(shapes, _LABELME_FIELDS)
+
+
+def label_studio_mark(values: Iterable[Mapping[str, Any]]) -> str:
+    return _checksum_of_fields(values, _STUDIO_FIELDS)
 
 
 def mask_mark(mask: Image.Image) -> str:
@@ -74,6 +80,9 @@ def _unedited(file: Path, samples: Sequence[Sample], own: OwnFiles) -> Sequence[
         with Image.open(file) as mask:
             return samples if mask.info.get(MARK) == mask_mark(mask) else []
     labels = json.loads(file.read_bytes())
+    if isinstance(labels, list):
+        names = {_task_image(task) for task in labels if _is_unedited_task(task)}
+        return [sample for sample in samples if sample.image.name in names]
     if "shapes" in labels:
         return samples if labels.get(MARK) == labelme_mark(labels["shapes"]) else []
     annotations = defaultdict(list)
@@ -81,6 +90,19 @@ def _unedited(file: Path, samples: Sequence[Sample], own: OwnFiles) -> Sequence[
         annotations[annotation["image_id"]].append(annotation)
     ids = {i["id"] for i in labels["images"] if i.get(MARK) == coco_mark(annotations[i["id"]])}
     return [sample for sample in samples if sample.id in ids]
+
+
+def _is_unedited_task(task: Mapping[str, Any]) -> bool:
+    """Whether a task of Label Studio's JSON, or its JSON-MIN, was submitted as it was predicted."""
+    if "data" not in task:
+        return task.get(MARK) == label_studio_mark(task.get("label", []))
+    results = (annotation["result"] for annotation in task.get("annotations", []))
+    marks = {label_studio_mark(region["value"] for region in result) for result in results}
+    return marks == {task["data"].get(MARK)}
+
+
+def _task_image(task: Mapping[str, Any]) -> str:
+    return unquote(task.get("data", task)["image"]).rpartition("/")[2]
 
 
 def _holds_mark(file: Path) -> bool:
@@ -92,8 +114,7 @@ def _holds_mark(file: Path) -> bool:
 
 
 def _checksum_of_fields(records: Iterable[Mapping[str, Any]], fields: Sequence[str]) -> str:
-    """The same however a tool lays out the JSON or writes whole numbers when it saves it again."""
-    text = json.dumps(
-        [[record.get(field) for field in fields] for record in records], sort_keys=True
-    )
-    return f"{zlib.crc32(re.sub(r'[.]0(?![0-9])', '', text).encode()):08x}"
+    """The same however a tool lays out the JSON, or rounds its numbers, when it saves it again."""
+    text = json.dumps([[record.get(field) for field in fields] for record in records])
+    rounded = json.loads(text, parse_int=float, parse_float=lambda number: round(float(number), 4))
+    return f"{zlib.crc32(json.dumps(rounded, sort_keys=True).encode()):08x}"

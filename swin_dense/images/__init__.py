@@ -7,6 +7,7 @@ from .reading import (
     MAX_CHANNELS,
     MAX_PIXELS,
     from_pillow,
+    from_pillow_with_nodata,
     read_image,
     read_with_nodata,
 )
@@ -17,6 +18,7 @@ __all__ = [
     "MAX_PIXELS",
     "fill_nodata",
     "from_pillow",
+    "from_pillow_with_nodata",
     "match_channels",
     "read_image",
     "read_with_nodata",

@@ -1,11 +1,13 @@
 """One decoder for checking, training and prediction. A file's content decides, not its suffix."""
 
+import io
 import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -17,7 +19,7 @@ from PIL.PpmImagePlugin import PpmImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
-from ..errors import DataError, InstallationError, UserError
+from ..errors import DataError, UserError
 from .channels import match_channels
 from .nodata import fill_hidden, is_transparency, split_nodata
 from .orientation import EXIF_ORIENTATION, known_orientation, turn_pixels
@@ -31,7 +33,7 @@ MAX_CHANNELS = 64
 
 _TIFF_SIGNATURES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 # `Image.open` has a process-wide size limit, which aerial images pass. Its plugins have none.
-_PLUGINS: dict[bytes, Callable[[str], Image.Image]] = {
+_PLUGINS: dict[bytes, Callable[[Any], Image.Image]] = {
     b"\xff\xd8\xff": JpegImageFile,
     b"\x89PNG": PngImageFile,
     b"BM": BmpImageFile,
@@ -82,9 +84,13 @@ def read_with_nodata(
 
 
 def from_pillow(image: Image.Image) -> np.ndarray:
-    """What `read_image` gives, for an image that is already open."""
+    return from_pillow_with_nodata(image)[0]  # TRANSITIONAL
+
+
+def from_pillow_with_nodata(image: Image.Image) -> tuple[np.ndarray, np.ndarray | None]:
+    """What `read_with_nodata` gives, for an image that is already open."""
     with naming_faults(Path(getattr(image, "filename", "") or "The image")):
-        return upright_pixels(_decode_with_pillow(image))[0]
+        return upright_pixels(_decode_with_pillow(image))
 
 
 def upright_pixels(
@@ -119,18 +125,41 @@ def decode(path: Path, max_pixels: int = MAX_PIXELS) -> Stored:
 
 
 def open_header(path: Path, max_pixels: int) -> Image.Image:
-    start = _first_bytes(path)
-    plugin = next((_PLUGINS[mark] for mark in _PLUGINS if start.startswith(mark)), None)
-    if plugin is None:
-        cause = "is damaged or not an image" if start else "is empty"
-        raise DataError(f"{path} {cause}. Replace it with a JPEG, PNG, TIFF, BMP or WebP file.")
-    image = plugin(str(path))
+    image = _plugin_for(_first_bytes(path), path)(str(path))
     try:
         _check_size(path, image.width, image.height, 1, max_pixels)
     except DataError:
         image.close()
         raise
     return image
+
+
+def stated_shape(source: Path | bytes) -> tuple[int, int, int]:
+    """The height, width and channels that decoding would take room for, from the header alone."""
+    name = source if isinstance(source, Path) else Path("The image")
+    with (
+        naming_faults(name),
+        source.open("rb") if isinstance(source, Path) else io.BytesIO(source) as file,
+    ):
+        start = file.read(32)
+        file.seek(0)
+        if start.startswith(_TIFF_SIGNATURES):
+            import tifffile
+
+            with tifffile.TiffFile(file) as tiff:
+                height, width, channels, _ = _tiff_layout(tiff.series[0], name)
+                page = tiff.series[0].keyframe
+                return max(height, page.tilelength), max(width, page.tilewidth), channels
+        image = _plugin_for(start, name)(file)
+        return image.height, image.width, len(image.getbands())
+
+
+def _plugin_for(start: bytes, name: Path) -> Callable[[Any], Image.Image]:
+    plugin = next((_PLUGINS[mark] for mark in _PLUGINS if start.startswith(mark)), None)
+    if plugin is None:
+        cause = "is damaged or not an image" if start else "is empty"
+        raise DataError(f"{name} {cause}. Replace it with a JPEG, PNG, TIFF, BMP or WebP file.")
+    return plugin
 
 
 def is_tiff(path: Path) -> bool:
@@ -211,14 +240,23 @@ def _decode_deep_png(path: Path, header: Image.Image) -> Stored:
     return Stored(bgr[..., 2::-1], orientation_of(header), alpha=alpha)
 
 
+def _tiff_layout(series: Any, path: Path) -> tuple[int, int, int, bool]:
+    """The height, width and channels, and whether the channels are the last axis."""
+    shape, axes = tuple(series.shape), series.axes
+    if len(shape) == 2:
+        return shape[0], shape[1], 1, True
+    if len(shape) != 3:
+        raise DataError(f"{path} is a stack of shape {shape}. Save each frame as an image.")
+    # An array saved without saying which axis holds the channels is taken for a pile of pages.
+    if axes.endswith("S") or (axes[0] == "Q" and shape[2] < shape[0]):
+        return shape[0], shape[1], shape[2], True
+    return shape[1], shape[2], shape[0], False
+
+
 def _decode_tiff(path: Path, max_pixels: int) -> Stored | None:
     """Any number of channels and any sample type. None for the colour models left to Pillow."""
-    try:
-        import tifffile
-    except ImportError:
-        raise InstallationError(
-            f"{path} is a TIFF file. To read it: pip install tifffile imagecodecs"
-        ) from None
+    import tifffile
+
     with tifffile.TiffFile(path) as tiff:
         series = tiff.series[0]
         page = series.keyframe
@@ -226,21 +264,15 @@ def _decode_tiff(path: Path, max_pixels: int) -> Stored | None:
         known = as_rgb or page.photometric in (_MIN_IS_BLACK, _RGB, _PALETTE)
         if not known or page.bitspersample == 1:
             return None
-        shape, axes = tuple(series.shape), series.axes
-        if len(shape) == 2:
-            shape, axes = (*shape, 1), "YXS"
-        if len(shape) != 3:
-            raise DataError(f"{path} is a stack of shape {shape}. Save each frame as an image.")
-        # An array saved without saying which axis holds the channels is taken for a pile of pages.
-        channels_last = axes.endswith("S") or (axes[0] == "Q" and shape[2] < shape[0])
-        height, width, channels = shape if channels_last else (*shape[1:], shape[0])
+        height, width, channels, channels_last = _tiff_layout(series, path)
         _check_size(path, width, height, channels, max_pixels)
+        shape = (height, width, channels) if channels_last else (channels, height, width)
         pixels = series.asarray().reshape(shape)
         nodata = str(page.tags.valueof(_GDAL_NODATA, "")).strip().replace(",", ".")
         full_size = [each for each in tiff.pages if not each.aspage().is_reduced]
         masks = [each for each in full_size if each.aspage().is_mask]
         colours = page.colormap if page.photometric == _PALETTE else None
-        pages = 1 if "S" in axes else channels
+        pages = 1 if "S" in series.axes else channels
         pixels = pixels if channels_last else np.moveaxis(pixels, 0, -1)
         declares_alpha = channels > 1 and not _TIFF_ALPHA.isdisjoint(page.extrasamples[-1:])
         return Stored(

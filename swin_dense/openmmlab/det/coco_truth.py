@@ -95,7 +95,7 @@ class CocoTruth:
         if bare and bare == len(self.annotations):
             raise DataError(f"{self.source} has boxes but no masks. Score it with metric='bbox'.")
         if bare:
-            _log.warning(f"{self.source}: mask scores ignore the {bare} objects that have no mask.")
+            _log.info(f"Mask scores ignore the {bare:,} objects that have only a box.")
         return [a if a["segmentation"] else _as_ignored_region(a) for a in self.annotations]
 
 

@@ -107,15 +107,13 @@ def inspect_datasets(
     needs_cut = any(map(states_no_val, datasets)) and VAL in needed and earlier is None
     assigns_sides = TRAIN in needed or needs_cut
     checked = [*needed, TRAIN, VAL] if assigns_sides else needed
-    is_paper = any(map(_is_paper_dataset, datasets))
+    is_paper = len(datasets) == 1 and _is_paper_dataset(datasets[0])
 
-    learned = {entry.file.rpartition("/")[2] for entry in (earlier.entries if earlier else ())}
     uncut: list[Sample] = []
     by_model: set[Sample] = set()
     for dataset in datasets:
-        settle_unlabelled(dataset, unlabelled, checked, learned, problems)
-        _clean(dataset, checked, everything, problems)
-        is_paper = is_paper or _is_paper_dataset(dataset)  # masks have only now named the classes
+        settle_unlabelled(dataset, unlabelled, checked, earlier or Split(), problems)
+        _clean(dataset, checked, problems, everything=everything, is_paper=is_paper)
         by_model |= set() if is_paper else find_model_labels(dataset)
         if states_no_val(dataset):
             uncut += _release_from_split(dataset, problems)
@@ -130,7 +128,7 @@ def inspect_datasets(
     relations, left_out = Relations(dataset.samples, history), []
     if not assigns_sides:
         left_out = [] if is_paper else leave_out_of_test(relations, by_model, problems)
-    elif uncut or len(datasets) > 1 or not is_paper:
+    elif not is_paper:
         left_out = split_for_training(relations, set(uncut), by_model, problems)
     unused = set(left_out)
     dataset.samples = [
@@ -208,6 +206,9 @@ def _select_splits(
                 sample.split = UNLABELLED_SPLIT
             for sample in samples:
                 sample.split = whole
+        elif whole == VAL and earlier:  # the run may have validated on images of the stated train
+            for sample in splits.get(TRAIN, []):
+                sample.split = VAL if earlier.side_of(sample.image) == VAL else TRAIN
     present = [name for dataset in datasets for name in dataset.splits()]
     present = list(dict.fromkeys(present + [VAL] * any(map(states_no_val, datasets))))
     names = [name if name in present else split_named(name) or name for name in wanted]
@@ -221,17 +222,20 @@ def _select_splits(
 
 
 def _is_paper_dataset(dataset: Dataset) -> bool:
-    images = _PAPER_DATASETS.get(len(dataset.classes), 0)
+    classes = dataset.classes or [entry for entry in dataset.class_list if entry.name]
+    images = _PAPER_DATASETS.get(len(classes), 0)
     train = sum(sample.split == TRAIN for sample in dataset.samples) if images else 0
-    return 0.9 * images < train <= images
+    return 0.9 * images < train <= images and not states_no_val(dataset)
 
 
-def _clean(dataset: Dataset, checked: list[str], everything: bool, problems: Problems) -> None:
+def _clean(
+    dataset: Dataset, checked: list[str], problems: Problems, *, everything: bool, is_paper: bool
+) -> None:
     """Read the images and masks of the `checked` splits, and repair their labels."""
     every_sample = dataset.samples
     if not everything:
         dataset.samples = [sample for sample in every_sample if sample.split in checked]
-    image_checks.read_images(dataset, problems)
+    image_checks.read_images(dataset, problems, identify=not is_paper)
     if dataset.task == SEGMENTATION:
         masks.read_masks(dataset, every_sample, problems)
     elif dataset.task == DETECTION:

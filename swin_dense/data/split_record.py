@@ -6,12 +6,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import PurePosixPath
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..images.fingerprints import THUMBNAIL_SIDE, Appearance
+from ..images.fingerprints import THUMBNAIL_SIDE, Appearance, content_hash
 from .description import TRAIN, VAL, Sample
 
 _LINE = re.compile(
@@ -31,6 +32,9 @@ class SplitEntry:
     size: tuple[int, int]
     content_hash: str = ""
     appearance: Appearance | None = field(default=None, compare=False)
+
+    def names(self, image: Path) -> bool:
+        return image.as_posix().endswith(f"/{self.file}")
 
     def to_line(self) -> str:
         fields = [f"{self.file} | {self.size[0]}x{self.size[1]}", self.content_hash]
@@ -66,6 +70,21 @@ class Split:
     def files(self, side: str) -> list[str]:
         return [entry.file for entry in self.entries if entry.side == side]
 
+    def side_of(self, image: Path) -> str | None:
+        """The side of a file that has kept its name and content, without decoding it."""
+        for entry in self._by_name.get(image.name, ()):
+            is_there = entry.names(image) and image.is_file()
+            if is_there and entry.content_hash in ("", content_hash(image)):
+                return entry.side
+        return None
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[SplitEntry]]:
+        found = defaultdict(list)
+        for entry in self.entries:
+            found[entry.file.rpartition("/")[2]].append(entry)
+        return found
+
     def to_dict(self) -> dict[str, list[str]]:
         """For each side, lines of `FILE | WxH CONTENT-HASH PERCEPTUAL-HASH THUMBNAIL`."""
         return {
@@ -90,18 +109,14 @@ class Split:
 
         `uncut` are the samples whose dataset states no val, for a subclass that knows only a rule.
         """
-        by_name = defaultdict(list)
-        for sample in samples if not all(entry.content_hash for entry in self.entries) else ():
-            by_name[sample.image.name, sample.size].append(sample)
-
-        def with_hashes(entry: SplitEntry) -> SplitEntry:
-            parts = PurePosixPath(entry.file).parts
-            for sample in by_name.get((entry.file.rpartition("/")[2], entry.size), ()):
-                if sample.image.parts[-len(parts) :] == parts:
-                    return replace(entries_of([sample])[0], file=entry.file, side=entry.side)
-            return entry
-
-        return [entry if entry.content_hash else with_hashes(entry) for entry in self.entries]
+        found = {
+            entry: replace(entry, content_hash=facts.content_hash, appearance=facts.appearance)
+            for sample in samples
+            for entry in self._by_name.get(sample.image.name, ())
+            if not entry.content_hash and entry.size == sample.size and entry.names(sample.image)
+            if (facts := sample.facts)
+        }
+        return [found.get(entry, entry) for entry in self.entries]
 
 
 def entries_of(samples: Sequence[Sample]) -> list[SplitEntry]:

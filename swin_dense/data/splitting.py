@@ -104,12 +104,17 @@ class Relations:
             by_content[entry.content_hash].append(entry)
         kept: dict[Sample, str | None] = {}
         for positions, sides in self.groups(self.copies):
-            for sample in (self.samples[position] for position in positions if sides):
+            copies = [self.samples[position] for position in positions if sides]
+            is_stated_val = any(sample.split == VAL for sample in copies)
+            for sample in copies:
                 same = by_content.get(sample.facts.content_hash if sample.facts else "?", [])
-                path = sample.image.as_posix()
-                named = [entry for entry in same if path.endswith(f"/{entry.file}")]
-                if own := {entry.side for entry in named or same}:
-                    kept[sample] = TRAIN if TRAIN in own else None if TRAIN in sides else VAL
+                named = [entry for entry in same if entry.names(sample.image)]
+                own = {entry.side for entry in named or same}
+                if TRAIN in own:
+                    kept[sample] = TRAIN
+                # A stated val's copies elsewhere were left out, and have no side to keep.
+                elif own and (named or sample.split == VAL or not is_stated_val):
+                    kept[sample] = None if TRAIN in sides else VAL
         return kept
 
 
@@ -127,24 +132,23 @@ def split_for_training(
     groups = relations.groups(relations.twin_links())
     used = [[n for n in positions if samples[n].split in (TRAIN, VAL)] for positions, _ in groups]
     whole = _has_a_class_in_two([samples[n] for n in positions] for positions in used)
-    links = relations.twin_links(whole=False) if not whole else None
-    if links is not None and len(parts := relations.groups(links)) > len(groups):
+    if not whole and len(parts := relations.groups(relations.twin_links(whole=False))) > len(
+        groups
+    ):
         problems.add(_ONE_PHOTO)
         groups = parts
     sides = _assign(relations, groups, uncut, by_model)
 
-    stated = [sample for sample in sides if sample.split == TRAIN]
-    left = sum(sides[sample] is not None for sample in stated)
+    stated = [sample for sample in sides if sample.split == TRAIN and sample not in uncut]
+    has_lost_train = sum(sides[s] is not None for s in stated) < _LEAST_TRAIN_LEFT * len(stated)
     has_lost_val = VAL not in sides.values() and any(sample.split == VAL for sample in sides)
-    if left < _LEAST_TRAIN_LEFT * len(stated) or has_lost_val:
-        sides, uncut = _assign(relations, groups, set(sides), by_model), set(sides)
+    if has_lost_train or has_lost_val:
+        uncut = set(sides)
+        sides = _assign(relations, groups, uncut, by_model)
         if VAL in sides.values():
-            problems.say(
-                WARNING,
-                f"Most of train has twins in val ({_TWINS}), so the stated split is not used"
-                if not has_lost_val
-                else "None of the stated val can be scored fairly, so the stated split is not used",
-            )
+            cause = f"Most of train has twins in val ({_TWINS})"
+            cause = cause if has_lost_train else "None of the stated val can be scored fairly"
+            problems.say(WARNING, f"{cause}, so the stated split is not used")
     if VAL not in sides.values() and len(sides) > 1 and _is_one_picture(relations, sides):
         problems.add(_ONE_PICTURE)
         has_val = any(sample.split == VAL for sample in sides)
@@ -246,11 +250,12 @@ def _report(
     kept = relations.kept_sides
     for positions, _ in groups:
         group = [relations.samples[n] for n in positions]
+        twins_by_side = {sides.get(sample): sample for sample in reversed(group)}
         for sample in group:
-            twin = next((s for s in group if sides.get(s) in (TRAIN, VAL)), None)
-            detail = f"a twin of {twin.image}" if twin and sides.get(sample) is None else ""
+            twin = twins_by_side.get(VAL if sample in sides and sample.split == TRAIN else TRAIN)
+            detail = f"a twin of {twin.image}" if twin else ""
             if sample not in sides:
-                if any(sides.get(other) == TRAIN for other in group):
+                if twin:
                     problems.add(_TWIN_IN_TRAIN, sample, detail)
             elif sides[sample] is None:
                 is_train = sample.split == TRAIN and sample not in kept

@@ -8,6 +8,7 @@ from ..errors import DataError
 from ..messages import option
 from .description import DETECTION, TRAIN, VAL, Dataset, Sample
 from .problems import NOTE, WARNING, Kind, Problems, listing
+from .split_record import Split
 
 AS_BACKGROUND, SKIP = "background", "skip"
 UNLABELLED_SPLIT = "unlabelled"
@@ -34,13 +35,13 @@ def settle_unlabelled(
     dataset: Dataset,
     choice: str | None,
     needed: Collection[str],
-    learned: Collection[str],
+    earlier: Split,
     problems: Problems,
 ) -> None:
     """Keep as background, or leave out, the images of the `needed` splits that have no labels.
 
     Without a `choice`, a few that the labels list are background, a few that they do not mention
-    are left out, and many stop the run. Those whose names an earlier run `learned` stay background.
+    are left out, and many stop the run. Those that an `earlier` run used stay background.
     """
     if dataset.task != DETECTION:
         return
@@ -49,7 +50,7 @@ def settle_unlabelled(
     unmentioned = [sample for sample in dataset.unmentioned if sample.split in splits]
     empty = [s for s in samples if not (s.instances or s.ignored or s.background)]
     if choice is None and not problems.has_errors:  # unreadable labels leave images empty too
-        doubtful = [sample for sample in empty if sample.image.name not in learned]
+        doubtful = [sample for sample in empty if not earlier.side_of(sample.image)]
         given = dataset.location.given
         if not (given.get("labels") or Path(given.get("data") or "").is_file()):
             doubtful += unmentioned  # whoever names the label files means those images only

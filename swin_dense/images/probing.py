@@ -33,7 +33,7 @@ class ImageFacts:
     orientation: int
     channels: int
     pixel_type: str
-    content_hash: str
+    content_hash: str  # empty unless it was asked for
     appearance: Appearance | None = None  # None unless the probe was thorough
     ends_in_alpha: bool = False  # the last of `channels` is a TIFF's alpha, or opaque everywhere
     nodata: rle.Rle | None = None  # upright
@@ -42,16 +42,16 @@ class ImageFacts:
     unread_pages: int = 0
 
 
-def probe_image(path: Path, max_pixels: int, *, thorough: bool) -> ImageFacts:
+def probe_image(path: Path, max_pixels: int, *, thorough: bool, hashed: bool = False) -> ImageFacts:
     """What `read_image` would give, or its DataError.
 
     Unless `thorough`, a JPEG with a sound header and end, and a PNG with sound checksums, are
     not decoded.
     """
     with naming_faults(path):
-        if not is_tiff(path) and (facts := _probe_ordinary(path, max_pixels, thorough)):
+        digest = content_hash(path) if hashed else ""
+        if not is_tiff(path) and (facts := _probe_ordinary(path, max_pixels, thorough, digest)):
             return facts
-        digest = content_hash(path)
     stored = decode(path, max_pixels)
     pixels, nodata = upright_pixels(stored)
     return ImageFacts(
@@ -77,7 +77,7 @@ def _is_cut_out(pixels: np.ndarray) -> bool:
     return bool(hidden.any() and (hidden | (pixels[..., -1] == np.iinfo(pixels.dtype).max)).all())
 
 
-def _probe_ordinary(path: Path, max_pixels: int, thorough: bool) -> ImageFacts | None:
+def _probe_ordinary(path: Path, max_pixels: int, thorough: bool, digest: str) -> ImageFacts | None:
     """None for a file that must be decoded in full."""
     appearance = None
     with open_header(path, max_pixels) as image:
@@ -100,7 +100,7 @@ def _probe_ordinary(path: Path, max_pixels: int, thorough: bool) -> ImageFacts |
             return None
     if swaps_axes(orientation):
         width, height = height, width
-    return ImageFacts(width, height, orientation, channels, "uint8", content_hash(path), appearance)
+    return ImageFacts(width, height, orientation, channels, "uint8", digest, appearance)
 
 
 def _ends_as_jpeg(image: Image.Image) -> bool:

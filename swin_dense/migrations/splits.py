@@ -9,13 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from ..data import twins
-from ..data.description import MAX_IMAGE_PIXELS, TRAIN, VAL, Sample
+from ..data.description import MAX_DECODED_IMAGES, MAX_IMAGE_PIXELS, TRAIN, VAL, Sample
 from ..data.split_record import Split, SplitEntry, entries_of, relative_names
 from ..data.val_choice import VAL_SHARE, Group, choose_val, learned_classes, rank
 from ..errors import DataError
 from ..images.probing import probe_image
-
-_MOST_DECODED = 5_000
 
 
 def split_of_old_run(work_dir: Path | None, trained_with: Mapping[str, Any]) -> Split:
@@ -29,11 +27,11 @@ def split_of_old_run(work_dir: Path | None, trained_with: Mapping[str, Any]) -> 
     listed = [image for folder in sorted(folders) for image in _listed_images(folder)]
     if not listed:
         return _SplitByRule(first_release=bool(trained_with.get("legacy", True)))
-    entries = []
+    entries, thorough = [], len(listed) <= MAX_DECODED_IMAGES
     for entry, path in listed:
         # An image that has moved is known by its name and size, until a run meets it again.
         with suppress(DataError):
-            facts = probe_image(path, MAX_IMAGE_PIXELS, thorough=len(listed) <= _MOST_DECODED)
+            facts = probe_image(path, MAX_IMAGE_PIXELS, thorough=thorough, hashed=True)
             entry = replace(entry, content_hash=facts.content_hash, appearance=facts.appearance)
         entries.append(entry)
     return Split(entries)

@@ -152,10 +152,15 @@ def test_parts_on_a_belt_are_still_split(tmp_path, stated):
 
 def test_twins_of_a_stated_val_leave_train(tmp_path):
     images = photos(range(6), "train/") | photos(range(6, 8), "val/")
-    images |= {"train/again.jpg": scene(6), "train/p7_tile1.png": scene("a slice")}
-    data = prepared(yolo(tmp_path / "set", images))
+    images |= {
+        "train/again.jpg": scene(6),
+        "train/same.png": scene(6),
+        "train/p7_tile1.png": scene(9),
+    }
+    data = prepared(root := yolo(tmp_path / "set", images))
     assert sides(data) == [{f"p{n}" for n in range(6)}, {"p6", "p7"}]
-    assert "leave train" in said(data) and ": 2." in said(data)
+    assert "leave train" in said(data) and ": 3." in said(data)
+    assert prepared(root, earlier=stored(data)).fingerprint == data.fingerprint
 
 
 def test_a_stated_split_that_parts_every_photo_is_cut_again(tmp_path):
@@ -163,6 +168,8 @@ def test_a_stated_split_that_parts_every_photo_is_cut_again(tmp_path):
     data = prepared(yolo(tmp_path / "set", {name: scene(name) for name in names}))
     train, val = ({stem[:2] for stem in side} for side in sides(data))
     assert len(train | val) == 5 and train.isdisjoint(val) and "is not used" in said(data)
+    val = sides(data)[1]
+    assert sides(prepared(tmp_path / "set", splits=["val"], earlier=stored(data))) == [val]
 
 
 def test_images_keep_their_side_as_the_dataset_grows_and_moves(tmp_path):

@@ -47,16 +47,16 @@ def _can_decode_all(samples: Sequence[Sample]) -> bool:
     return sum(sizes) * len(samples) <= _MOST_BYTES * len(sizes)
 
 
-def read_images(dataset: Dataset, problems: Problems) -> None:
-    """Set each sample's facts, and drop the samples that have no readable image."""
+def read_images(dataset: Dataset, problems: Problems, *, identify: bool) -> None:
+    """Set each sample's facts, with its hashes if `identify`, and drop those without an image."""
     thorough = _can_decode_all(dataset.samples)
-    if not thorough:
+    if identify and not thorough:
         summary = "In a dataset this large, twins are found only by name or as identical files"
         problems.say(NOTE, summary)
 
     def probe(sample: Sample) -> ImageFacts | str:
         try:
-            return probe_image(sample.image, MAX_IMAGE_PIXELS, thorough=thorough)
+            return probe_image(sample.image, MAX_IMAGE_PIXELS, thorough=thorough, hashed=identify)
         except DataError as error:
             return str(error)
 

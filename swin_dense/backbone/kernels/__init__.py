@@ -1,6 +1,6 @@
 """A block's fused Triton kernels. docs/kernel.md has the derivation.
 
-The GPU code is coordinates, tiles, forward and backward for attention, and rows for the rest.
+The GPU code is in tiles, forward and backward for attention, and in rows for the rest.
 Importing this package does not import Triton; the first call does.
 """
 

@@ -14,8 +14,18 @@ takes three launches with one flag each.
 import triton
 import triton.language as tl
 
-from .coordinates import add_shift_mask, locate, position_bias, window_corner
-from .tiles import load_or_bias, load_or_zero, matmul, normalised, normalised_backward, store
+from .tiles import (
+    add_shift_mask,
+    load_or_bias,
+    load_or_zero,
+    locate,
+    matmul,
+    normalised,
+    normalised_backward,
+    position_bias,
+    store,
+    window_corner,
+)
 
 
 @triton.jit(do_not_specialize=["windows", "height", "width", "shift"])

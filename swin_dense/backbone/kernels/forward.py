@@ -3,8 +3,17 @@
 import triton
 import triton.language as tl
 
-from .coordinates import add_shift_mask, locate, position_bias, window_corner
-from .tiles import load_or_bias, load_or_zero, matmul, normalised, store
+from .tiles import (
+    add_shift_mask,
+    load_or_bias,
+    load_or_zero,
+    locate,
+    matmul,
+    normalised,
+    position_bias,
+    store,
+    window_corner,
+)
 
 
 # Triton would otherwise build anew whenever one of these is 1 or a multiple of 16.

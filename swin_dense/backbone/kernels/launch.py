@@ -17,6 +17,9 @@ from .forward import forward_kernel
 
 # Enough to fill the GPU, and few enough that each program's bias serves many windows.
 PROGRAMS_PER_PROCESSOR = 4
+# A warp multiplies 16 rows, so 4 cover the largest tile, and the registers of two programs fit one
+# processor. With 8, half of the warps would repeat the others' rows.
+ATTENTION_WARPS = 4
 PROCESSORS = {"cpu": 4, "meta": 132}  # the interpreter, and an H100
 
 # How Triton picks a build, and which arguments a build takes, is no public interface. `run` repeats
@@ -103,18 +106,16 @@ def _tf32_allowed() -> bool:
     return matmul.allow_tf32
 
 
-def tile_and_warps(window: int, head_dim: int, dtype: torch.dtype) -> tuple[int, int]:
-    """The largest tile whose backward pass stays in registers."""
+def tile_size(window: int, head_dim: int, dtype: torch.dtype) -> int:
+    """The largest tile whose backward pass fits in registers."""
     tile = min(64 if head_dim <= 32 else 32, max(16, 1 << (window * window - 1).bit_length()))
-    if tile < window * window and dtype == torch.float32:
-        tile = 32
-    return tile, 8 if tile == 64 else 4
+    return 32 if tile < window * window and dtype == torch.float32 else tile
 
 
 def make_plan(qkv: Tensor, heads: int, window: int, shift: int, scale: float) -> Plan:
     batch, height, width, channels = qkv.shape
     head_dim = channels // (3 * heads)
-    tile, warps = tile_and_warps(window, head_dim, qkv.dtype)
+    tile = tile_size(window, head_dim, qkv.dtype)
     tiles = windows_along(window * window, tile)
     windows = batch * windows_along(height, window) * windows_along(width, window)
     arguments = dict(
@@ -129,7 +130,7 @@ def make_plan(qkv: Tensor, heads: int, window: int, shift: int, scale: float) ->
         TILES=tiles,
         PRECISION=dot_precision(qkv.dtype),
         num_stages=1,
-        **threads(warps),
+        **threads(ATTENTION_WARPS),
     )
     flops = 2 * windows * heads * (tiles * tile) ** 2 * head_dim
     return Plan(heads, tiles, windows, most_programs(qkv.device), flops, arguments)

@@ -8,15 +8,16 @@ import json
 import logging
 import os
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 
 import torch
 
 from ..errors import OutputError
+from ..installation import installed_version
 from ..outputs import write_text
+from .kernels import uses_tf32
 
 logger = logging.getLogger("swin_dense")
 
@@ -35,6 +36,10 @@ class Key:
     device: torch.device  # as a tensor reports it: "cuda:0", not "cuda"
     dtype: torch.dtype  # of the matmuls
     workload: Workload
+    tf32: bool = field(init=False)  # as torch is set now; it changes both errors and speed
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tf32", uses_tf32(self.dtype))
 
     def describe(self) -> dict[str, object]:
         """All that a proof depends on. If any of it changes, the record no longer applies."""
@@ -42,6 +47,7 @@ class Key:
         return {
             "device": torch.cuda.get_device_name(self.device) if kind == "cuda" else kind,
             "dtype": str(self.dtype),
+            "tf32": self.tf32,
             "torch": str(torch.__version__),
             "triton": _triton_version(),
             "source": _source_digest(),
@@ -64,7 +70,7 @@ class Choice:
     note: str = ""  # the measured gain, or why the kernels lost
 
 
-_in_force: dict[Key, str] = {}
+_in_force: dict[Key, str] = {}  # the backend that `auto` takes in this process
 
 
 def backend_for(key: Key) -> str:
@@ -97,7 +103,7 @@ def read(key: Key) -> Choice | None:
 
 
 def write(key: Key, choice: Choice) -> Choice:
-    """Records a choice, puts it in force and returns it. Failing that: `torch`, and one warning."""
+    """Records a choice, puts it in force and returns it. If it cannot, it warns and takes torch."""
     try:
         write_text(key.path, json.dumps({"key": key.describe(), **asdict(choice)}, indent=2))
     except OutputError:
@@ -112,10 +118,8 @@ def write(key: Key, choice: Choice) -> Choice:
 
 @cache
 def _triton_version() -> str | None:
-    for distribution in ("triton", "pytorch-triton", "triton-windows"):
-        with suppress(metadata.PackageNotFoundError):
-            return metadata.version(distribution)
-    return None
+    versions = map(installed_version, ("triton", "pytorch-triton", "triton-windows"))
+    return next(filter(None, versions), None)
 
 
 @cache

@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flag(
         "config", nargs="?", metavar="CONFIG", help="take this config's backbone (default: Swin-T)"
     )
-    flag("--device", help="default: the first GPU, or else the CPU")
+    flag("--device", help="cpu, cuda:1, mps or xpu (default: a CUDA GPU, or else the CPU)")
     flag(
         "--dtype", nargs="+", choices=["fp32", "fp16", "bf16"], help="default: all; on a CPU, fp32"
     )

@@ -4,7 +4,6 @@ import os
 import platform
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from importlib import metadata
 from typing import Any
 
 import torch
@@ -12,17 +11,20 @@ import torch
 from .. import __version__
 from ..backbone import SwinDense, kernels, record
 from ..backbone.record import Choice, Key
-from ..errors import ConfigError, UserError
+from ..errors import UserError
+from ..installation import installed_version
 from ..messages import option
-from ..ops.modes import on_accelerator
+from ..ops.devices import HALF_DTYPES, choose_device, describe_device
 from ..progress import tracked
 from .trial import UPSTREAM, Figures, Trial, run_trial
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+DTYPES = {"fp32": torch.float32, **HALF_DTYPES}
 
-_SHORT_CHECK_SECONDS = 55
-_BENCHMARK_SECONDS = 300  # for each dtype
+# Most of a first check is Triton's builds, which its cache keeps for the next one.
+_SHORT_CHECK_LIMITS: dict[str, Any] = dict(seconds=150, patience=30)
+_BENCHMARK_LIMITS: dict[str, Any] = dict(seconds=300, patience=150)  # for each dtype
 _CLEAR_GAIN = 1.02
+_HEADER = ["dtype", "backend", "value error", "gradient error", "training", "inference", "memory"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Benchmark:
 
 
 def short_check(net: SwinDense, key: Key) -> Choice:
-    """The recorded choice. Without one: try two blocks of each stage, and record the result."""
+    """Returns the recorded choice. Without one, it tries two blocks a stage and records that."""
     if obstacle := _obstacle(net, key.device):
         return Choice(note=obstacle)
     if choice := record.read(key):
@@ -43,12 +45,12 @@ def short_check(net: SwinDense, key: Key) -> Choice:
     except OSError:
         writable = False
     if not writable:
-        return record.write(key, Choice())  # which says so
+        return record.write(key, Choice())  # this fails too, and warns
     model = dict(_arguments(net), depths=[min(depth, 2) for depth in net.depths])
-    trial = Trial(key.device, key.dtype, model, ("torch", "triton"), _shape(key.device))
-    outcome = run_trial(trial, _SHORT_CHECK_SECONDS)
+    work = model, ("torch", "triton"), _shape(key.device)
+    outcome = run_trial(Trial(key.device, key.dtype, *work, tf32=key.tf32, **_SHORT_CHECK_LIMITS))
     if outcome.failure:
-        if outcome.busy_with != "triton" or _is_passing(outcome.failure):
+        if outcome.busy_with != "triton" or _is_transient(outcome.failure):
             return Choice(note=f"no check: {outcome.busy_with} {outcome.failure}")
         outcome.figures["triton"].fault = outcome.failure
     return record.write(key, _choose(outcome.figures))
@@ -62,7 +64,7 @@ def benchmark(
     side: int | None = None,
 ) -> Benchmark:
     """Try a model of `net`'s size, and on a GPU record the best backend for each dtype."""
-    device = _find_device(device_name)
+    device = choose_device(device_name)
     obstacle = _obstacle(net, device)
     baseline = UPSTREAM if net.variant == "v1" else "reference"
     contenders = (baseline, "torch") if obstacle else (baseline, "torch", "triton")
@@ -70,7 +72,9 @@ def benchmark(
     rows, verdicts, sound = [], [], True
     dtypes = dtypes or _usual_dtypes(device)
     for name in tracked(dtypes, "benchmark", len(dtypes)):
-        figures = _try_all(Trial(device, DTYPES[name], _arguments(net), contenders, shape))
+        dtype, work = DTYPES[name], (_arguments(net), contenders, shape)
+        tf32 = kernels.uses_tf32(dtype)
+        figures = _try_all(Trial(device, dtype, *work, tf32=tf32, **_BENCHMARK_LIMITS))
         rows += [_row(name, each, figures[each], figures[baseline]) for each in contenders]
         verdicts += [f"{name}: {each} {f.fault}." for each, f in figures.items() if f.fault]
         if "whole trial" in figures["torch"].fault:
@@ -78,41 +82,22 @@ def benchmark(
         sound &= not any(each.fault for each in figures.values())
         if obstacle or not net.workload:
             continue
-        if _is_passing(figures["triton"].fault):
+        if _is_transient(figures["triton"].fault):
             verdicts.append(f"{name}: nothing is recorded.")
             continue
-        choice = record.write(Key(device, DTYPES[name], net.workload), _choose(figures))
+        choice = record.write(Key(device, dtype, net.workload), _choose(figures))
         verdicts.append(f"{name}: auto takes {choice.backend} ({choice.note}).")
     if obstacle:
         verdicts.append(f"auto takes torch ({obstacle}).")
-    header = [
-        "dtype",
-        "backend",
-        "value error",
-        "gradient error",
-        "training",
-        "inference",
-        "memory",
-    ]
-    columns = len(header) - (device.type != "cuda")
-    table = _table([row[:columns] for row in (header, *rows)])
-    return Benchmark("\n\n".join([_setting(net, device, shape), table, "\n".join(verdicts)]), sound)
-
-
-def _find_device(name: str | None) -> torch.device:
-    """With its index, and without taking a GPU that allows only one process."""
-    found = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available())}
-    found["xpu"] = torch.xpu.device_count() if hasattr(torch, "xpu") else 0
-    known = [*(f"{kind}:{i}" for kind, count in found.items() for i in range(count)), "cpu"]
-    for each in known:
-        if name in (None, each, each.removesuffix(":0")):
-            return torch.device(each)
-    raise ConfigError(f"{option('device', name)} is not here. Choose from {', '.join(known)}.")
+    columns = len(_HEADER) - (device.type != "cuda")  # only CUDA reports its memory
+    table = _table([row[:columns] for row in (_HEADER, *rows)])
+    setup = _describe_setup(net, device, shape)
+    return Benchmark("\n\n".join([setup, table, "\n".join(verdicts)]), sound)
 
 
 def _obstacle(net: SwinDense, device: torch.device) -> str:
-    """Why the Triton kernels are not worth trying."""
-    if not on_accelerator(torch.empty(0, device="cpu" if device.type == "cpu" else "meta")):
+    """Why the Triton kernels are not worth trying here, or an empty string."""
+    if device.type == "cpu":
         return "the Triton kernels are for GPUs"
     if not net.workload:
         return "the Triton kernels do not fit this model"
@@ -124,8 +109,8 @@ def _obstacle(net: SwinDense, device: torch.device) -> str:
     return ""
 
 
-def _is_passing(failure: str) -> bool:
-    """Another job's use of the GPU says nothing of the kernels."""
+def _is_transient(failure: str) -> bool:
+    """True if the GPU was full or the trial never came to the kernels, which may well be sound."""
     return "out of memory" in failure or failure.startswith("was not tried")
 
 
@@ -148,8 +133,8 @@ def _usual_dtypes(device: torch.device) -> list[str]:
 
 
 def _try_all(trial: Trial) -> dict[str, Figures]:
-    """A contender that brings the child down is left out of the next one."""
-    outcome = run_trial(trial, _BENCHMARK_SECONDS)
+    """If a contender crashes or hangs, the trial is run again without it."""
+    outcome = run_trial(trial)
     if not outcome.failure:
         return outcome.figures
     if outcome.busy_with not in trial.contenders:
@@ -176,24 +161,21 @@ def _choose(figures: dict[str, Figures]) -> Choice:
     return Choice("triton" if min(gain, overall) > _CLEAR_GAIN else "torch", note)
 
 
-def _setting(net: SwinDense, device: torch.device, shape: tuple[int, int, int]) -> str:
-    hardware = f"{device}, {platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+def _describe_setup(net: SwinDense, device: torch.device, shape: tuple[int, int, int]) -> str:
+    hardware = describe_device(device)
     if device.type == "cuda":
-        hardware = f"{torch.cuda.get_device_name(device)}, CUDA {torch.version.cuda}"
-    elif device.type == "cpu":
-        hardware += f", {torch.get_num_threads()} threads"
+        tf32 = "on" if kernels.uses_tf32(torch.float32) else "off"
+        hardware += f", CUDA {torch.version.cuda}, TF32 {tf32}"
+    else:
+        hardware += f", {platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     versions = [f"swin-dense {__version__}", f"Python {platform.python_version()}"]
-    versions += [f"{name} {v}" for name in ("torch", "triton", "mmdet") if (v := _version(name))]
+    for name in ("torch", "triton", "mmdet"):
+        versions += [f"{name} {version}"] if (version := installed_version(name)) else []
     size = net.arch or f"width {net.embed_dims}, depths {net.depths}"
     return (
         f"{', '.join(versions)}\n{hardware}\nSwin {net.variant}, {size}, window {net.window_size}; "
-        f"{shape[0]} image(s) of {shape[1]}x{shape[2]}. Errors are against `reference` in fp32."
+        f"{shape[0]} image(s) of {shape[1]}x{shape[2]}. Errors are against an exact `reference`."
     )
-
-
-def _version(distribution: str) -> str | None:
-    found = next(iter(metadata.distributions(name=distribution)), None)
-    return found.version if found else None
 
 
 def _row(dtype: str, name: str, own: Figures, baseline: Figures) -> list[str]:

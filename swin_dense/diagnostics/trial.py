@@ -1,24 +1,23 @@
 """Backends checked against `reference` and timed in turn, in a child process.
 
-The child notes what it is busy with before each piece of work. If it crashes or hangs, that names
-the backend at fault.
+The child reports its outcome so far before each piece of work. If it crashes or hangs, the last
+report names the backend at fault.
 """
 
 import faulthandler
+import io
 import os
 import pickle
 import signal
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor, nn
@@ -27,8 +26,16 @@ from ..backbone import SwinDense
 
 UPSTREAM = "mmdet"
 
-# Of each tensor's norm, or three times what `reference` itself loses in that dtype.
+# A tensor may be off by this share of its norm, or by three times what `reference` itself loses.
 _TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 6e-2}
+# The child keeps its real standard output for reports, and sends all printing to standard error.
+_PROGRAM = f"""
+import os, pickle, sys
+reports = open(os.dup(1), "wb")
+os.dup2(2, 1)
+from {__name__} import serve
+serve(pickle.load(sys.stdin.buffer), reports)
+"""
 _DROP_PATH = 0.2  # the detection recipes' rate
 _SHORTEST_SAMPLE = 0.05  # seconds; quicker work is repeated within a sample
 
@@ -40,6 +47,9 @@ class Trial:
     model: dict[str, Any]  # SwinDense's arguments
     contenders: tuple[str, ...]  # backends, and UPSTREAM
     shape: tuple[int, int, int]  # the batch that is timed: images, height, width
+    seconds: float  # for the whole trial
+    patience: float  # seconds after which one piece of work, other than a build, counts as a hang
+    tf32: bool = False  # whether CUDA's float32 matmuls may round to TF32
     rounds: int = 5
 
 
@@ -57,70 +67,78 @@ class Figures:
 class Outcome:
     figures: dict[str, Figures] = field(default_factory=dict)
     busy_with: str = "start-up"
-    since: float = 0.0  # when it began that
+    building: bool = False  # whether Triton is compiling a kernel
     failure: str = ""  # why the child did not finish; `busy_with` says where
 
 
-def run_trial(trial: Trial, seconds: float) -> Outcome:
-    with tempfile.TemporaryDirectory(prefix="swin-dense-") as name:
-        folder = Path(name)
-        (folder / "trial").write_bytes(pickle.dumps((trial, seconds)))
-        started, child = time.time(), _start_child(folder)
-        try:
-            status = child.wait(seconds)
-        except subprocess.TimeoutExpired:
-            status = None
-        finally:
-            child.kill()
-            with suppress(subprocess.TimeoutExpired):  # stuck in the driver
-                child.wait(5)
-        notes = folder / "outcome"
-        outcome = pickle.loads(notes.read_bytes()) if notes.exists() else Outcome()
+def run_trial(trial: Trial) -> Outcome:
+    """Running out of time is not any contender's fault: Triton's builds alone can take minutes."""
+    outcome = Outcome()
+    try:
+        status, reports = _run_child(trial)
+    except subprocess.TimeoutExpired:
+        return Outcome(busy_with="the whole trial", failure=f"took over {trial.seconds:g} s")
+    with io.BytesIO(reports) as stream, suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            outcome = pickle.load(stream)
     if outcome.busy_with and not outcome.failure:
-        if status is None:
-            outcome.failure = f"did not finish in {seconds:g} s"
-            if outcome.since > (started + time.time()) / 2:  # a slow machine, and no hang
-                outcome.busy_with = "the whole trial"
+        if status == 1 and outcome.figures and not outcome.building:  # faulthandler's exit status
+            outcome.failure = f"hung for {trial.patience:g} s"
         else:
             ending = signal.Signals(-status).name if status < 0 else f"exit status {status}"
             outcome.failure = f"crashed with {ending}"
     return outcome
 
 
-def _start_child(folder: Path) -> subprocess.Popen:
-    program = f"import sys, {__name__} as child; child.serve(sys.argv[1])"
-    return subprocess.Popen(
-        [sys.executable, "-c", program, folder],
+def _run_child(trial: Trial) -> tuple[int, bytes]:
+    child = subprocess.Popen(
+        [sys.executable, "-c", _PROGRAM],
         env=dict(os.environ, PYTHONPATH=os.pathsep.join(map(str, sys.path))),
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
         stderr=None if os.environ.get("SWIN_DENSE_TRACEBACK") else subprocess.DEVNULL,
     )
+    try:
+        reports, _ = child.communicate(pickle.dumps(trial), trial.seconds)
+    finally:
+        child.kill()  # `subprocess.run` would also wait, for ever if it is stuck in the driver
+    return child.returncode, reports
 
 
-def serve(name: str) -> None:
-    """The child's whole life."""
-    folder, outcome = Path(name), Outcome()
-    trial, seconds = pickle.loads((folder / "trial").read_bytes())
-    faulthandler.dump_traceback_later(seconds + 10, exit=True, file=2)  # if the parent is gone
+def serve(trial: Trial, reports: BinaryIO) -> None:
+    """Runs the trial. This is all that the child does."""
+    outcome = Outcome({name: Figures() for name in trial.contenders})
 
-    def note(busy_with: str) -> None:
-        outcome.busy_with, outcome.since = busy_with, time.time()
-        (folder / "partial").write_bytes(pickle.dumps(outcome))
-        (folder / "partial").replace(folder / "outcome")
+    def note(busy_with: str = "", building: bool = False) -> None:
+        outcome.busy_with, outcome.building = busy_with, building
+        reports.write(pickle.dumps(outcome))
+        reports.flush()
+        limit = trial.seconds if building else trial.patience
+        faulthandler.dump_traceback_later(limit, exit=True, file=2)  # replaces the last timer
 
     try:
         if trial.device.type == "cuda":
             torch.cuda.set_device(trial.device)
-        outcome.figures = {name: Figures() for name in trial.contenders}
+        torch.backends.cuda.matmul.allow_tf32 = trial.tf32
+        if "triton" in trial.contenders:
+            _watch_builds(partial(note, "triton"))
         _check(trial, outcome.figures, note)
         _time(trial, outcome.figures, note)
-        note("")
+        note()
     except Exception as error:  # after a CUDA error, nothing else can run in this process
         first_line = str(error).strip().partition("\n")[0]
         outcome.failure = f"raised {type(error).__name__}: {first_line:.200}"
         note(outcome.busy_with)
         raise
+
+
+def _watch_builds(note: Callable[[bool], None]) -> None:
+    """Calls `note(True)` before Triton compiles a kernel, and `note(False)` after."""
+    from triton import knobs
+
+    hooks: Any = knobs.runtime
+    hooks.jit_cache_hook = lambda **_: note(True)
+    hooks.jit_post_compile_hook = lambda **_: note(False)
 
 
 def _build(trial: Trial, contender: str, drop_path: float) -> nn.Module:
@@ -141,9 +159,10 @@ def _build(trial: Trial, contender: str, drop_path: float) -> nn.Module:
 
 def _check(trial: Trial, figures: dict[str, Figures], note: Callable[[str], None]) -> None:
     note("reference")
-    exact = _results(trial, "reference", torch.float32)
-    in_half = trial.dtype != torch.float32
-    rounding = _errors(_results(trial, "reference", trial.dtype) if in_half else exact, exact)
+    # No setting makes float64 round to TF32. MPS has neither of the two.
+    exact_dtype = torch.float32 if trial.device.type == "mps" else torch.float64
+    exact = _results(trial, "reference", exact_dtype)
+    rounding = _errors(_results(trial, "reference", trial.dtype), exact)
     for name in [name for name in trial.contenders if name not in (UPSTREAM, "reference")]:
         note(name)
         errors = _errors(_results(trial, name, trial.dtype), exact)
@@ -171,6 +190,8 @@ def _results(trial: Trial, backend: str, dtype: torch.dtype) -> dict[str, Tensor
                 parameter.copy_(noise(*parameter.shape) * parameter[0].numel() ** -0.5)
     window = trial.model["window_size"]
     images = noise(3, 3, 16 * window + 19, 24 * window + 29)  # several windows, and padding
+    if dtype == torch.float64:
+        net, images = net.double(), images.double()
     with torch.backends.cudnn.flags(enabled=False):  # it would run the stem in TF32
         with _autocast(trial.device, dtype):
             with torch.no_grad():
@@ -186,12 +207,12 @@ def _results(trial: Trial, backend: str, dtype: torch.dtype) -> dict[str, Tensor
 
 
 def _errors(actual: dict[str, Tensor], exact: dict[str, Tensor]) -> dict[str, float]:
-    errors = {k: (actual[k].float() - x).norm() / (x.norm() + 1e-20) for k, x in exact.items()}
+    errors = {k: (actual[k] - x).norm() / (x.norm() + 1e-20) for k, x in exact.items()}
     return {key: float(error.nan_to_num(torch.inf, torch.inf)) for key, error in errors.items()}
 
 
 def _time(trial: Trial, figures: dict[str, Figures], note: Callable[[str], None]) -> None:
-    """In turn, so that drift hits all alike."""
+    """Times the contenders in turn, so that a drift in the machine's speed hits all alike."""
     device, nets = trial.device, {}
     for name in [name for name in trial.contenders if not figures[name].fault]:
         note(name)
@@ -226,7 +247,7 @@ def _step(net: nn.Module, images: Tensor, trial: Trial) -> None:
 
 
 def _samples(work: Callable[[], None], device: torch.device) -> Iterator[float]:
-    """Seconds for one call, after a warm-up."""
+    """Yields the seconds that one call takes, again and again, after a warm-up."""
 
     def seconds(repeats: int) -> float:
         start = time.perf_counter()
@@ -243,4 +264,4 @@ def _samples(work: Callable[[], None], device: torch.device) -> Iterator[float]:
 
 
 def _autocast(device: torch.device, dtype: torch.dtype) -> Any:
-    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+    return nullcontext() if dtype.itemsize > 2 else torch.autocast(device.type, dtype)

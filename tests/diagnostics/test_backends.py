@@ -1,37 +1,51 @@
-"""The CPU stands for a GPU, and `torch` with a planted fault for the Triton kernels."""
+"""The mock device stands for a GPU, and `torch` with a planted fault for the Triton kernels."""
 
+import faulthandler
 import logging
 import multiprocessing
 import os
-import pickle
 import signal
 import socket
-import subprocess
 import time
-from types import SimpleNamespace
+from tempfile import TemporaryFile
 
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional as F
 
+from benchmarks.backbone_counts import idle_kernels
 from swin_dense import SwinDense
 from swin_dense.backbone import kernels, record
 from swin_dense.diagnostics import backends, trial
-from swin_dense.ops.modes import cpu_as_accelerator
 from swin_dense.training.engine.backend import agree_on_backend
+from tests.support.device import DEVICE, on_device
 
 FORK = multiprocessing.get_context("fork")
 NET = dict(embed_dims=16, depths=(2,), num_heads=(1,), window_size=2)
 
 
-class Child(FORK.Process):
-    """`Popen`'s interface on a fork, which inherits the fault and imports nothing."""
+TIMERS = []  # the arguments of each watchdog timer that the child has set
+start_timer, run_real_child = faulthandler.dump_traceback_later, trial._run_child
 
-    def wait(self, seconds):
-        self.join(seconds)
-        if self.exitcode is None:
-            raise subprocess.TimeoutExpired("trial", seconds)
-        return self.exitcode
+
+def let_pass(seconds):
+    """No test waits for a real limit: the child's timer fires at once if it would have fired."""
+    if seconds > TIMERS[-1][0]:
+        start_timer(0.001, **TIMERS[-1][1])
+        time.sleep(600)
+
+
+def hang():
+    let_pass(800)
+
+
+def build_slowly():
+    from triton import knobs
+
+    knobs.runtime.jit_cache_hook(key="")
+    let_pass(800)
+    knobs.runtime.jit_post_compile_hook(key="")
 
 
 def fail(error):
@@ -48,15 +62,15 @@ FAULTS = {
     "compiler": lambda x: fail(RuntimeError("Failed to find C compiler.\nMore")),
     "memory": lambda x: fail(RuntimeError("CUDA out of memory.")),
     "crash": lambda x: os.kill(os.getpid(), signal.SIGKILL),
-    "hang": lambda x: time.sleep(600),
+    "hang": lambda x: hang(),
+    "slow build": lambda x: build_slowly() or x,
 }
 
 
 @pytest.fixture
 def plant(monkeypatch, tmp_path, caplog):
     """`plant(fault)` returns a function that counts the children started so far."""
-    if torch.cuda.is_available():
-        pytest.skip("with a GPU, autograd has threads that a fork lacks")
+    pytest.importorskip("triton", minversion="3.6")
     monkeypatch.setenv("SWIN_DENSE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(record, "_in_force", {})
     monkeypatch.setattr(kernels, "check_installed", lambda: None)
@@ -64,15 +78,19 @@ def plant(monkeypatch, tmp_path, caplog):
     monkeypatch.setattr(backends, "_shape", lambda *_: (1, 8, 8))
     monkeypatch.setattr(backends, "UPSTREAM", "reference")
     monkeypatch.setattr(logging.getLogger("swin_dense"), "propagate", True)
+    monkeypatch.setattr(backends, "_SHORT_CHECK_LIMITS", dict(seconds=900, patience=600))
     caplog.set_level(logging.INFO, "swin_dense")
     build = trial._build
 
-    def start(folder):
-        (tmp_path / f"started {folder.name}").touch()
-        child = Child(target=trial.serve, args=(folder,))
-        child.folder = folder
-        child.start()
-        return child
+    def run_in_a_fork(settings):
+        """A fork inherits the fault and the device, and imports nothing."""
+        (tmp_path / f"started {time.time_ns()}").touch()
+        with TemporaryFile() as reports:
+            child = FORK.Process(target=trial.serve, args=(settings, reports))
+            child.start()
+            child.join()
+            reports.seek(0)
+            return child.exitcode, reports.read()
 
     def scripted_times(work, device):
         """No real clock decides: a net with the fault "slow" takes 4, `torch` 2, the kernels 1."""
@@ -80,7 +98,8 @@ def plant(monkeypatch, tmp_path, caplog):
             work()
             yield work.args[0].cost
 
-    monkeypatch.setattr(trial, "_start_child", start)
+    monkeypatch.setattr(trial, "_run_child", run_in_a_fork)
+    monkeypatch.setattr(faulthandler, "dump_traceback_later", lambda s, **k: TIMERS.append((s, k)))
     monkeypatch.setattr(trial, "_samples", scripted_times)
 
     def plant(fault):
@@ -95,20 +114,19 @@ def plant(monkeypatch, tmp_path, caplog):
         monkeypatch.setattr(trial, "_build", build_faulty)
         return lambda: len([*tmp_path.glob("started *")])
 
-    with cpu_as_accelerator():
-        yield plant
+    return plant
 
 
 def start_a_run():
     """What `auto` then takes."""
     record._in_force.clear()
-    net = SwinDense(**NET)
+    net = SwinDense(**NET).to(DEVICE)
     agree_on_backend(nn.ModuleDict(dict(backbone=net)), torch.float32)
-    return net.stages[0].blocks[0].attn.backend_for(torch.zeros(1, 2, 2, 16))
+    return net.stages[0].blocks[0].attn.backend_for(torch.zeros(1, 2, 2, 16, device=DEVICE))
 
 
 def the_record():
-    return record.Key(torch.device("cpu"), torch.float32, SwinDense(**NET).workload).path
+    return record.Key(torch.device(DEVICE, 0), torch.float32, SwinDense(**NET).workload).path
 
 
 @pytest.mark.parametrize(
@@ -122,8 +140,11 @@ def the_record():
         ("nan", "torch", "off by inf"),
         ("compiler", "torch", "triton raised RuntimeError: Failed to find C compiler.)"),
         ("crash", "torch", "triton crashed with SIGKILL"),
+        ("hang", "torch", "triton hung for 600 s"),
+        ("slow build", "triton", "2.00x the speed of torch"),
     ],
 )
+@on_device
 def test_the_first_run_checks_and_later_ones_read(plant, caplog, fault, backend, words):
     children = plant(fault)
     for runs in (1, 2):
@@ -132,41 +153,54 @@ def test_the_first_run_checks_and_later_ones_read(plant, caplog, fault, backend,
         assert caplog.messages[-1].startswith(f"Backend: {backend} (")
 
 
-@pytest.mark.parametrize(("share", "culprit"), [(0.9, "triton"), (0.1, "the whole trial")])
-def test_a_hanging_kernel_is_ended(plant, caplog, monkeypatch, share, culprit):
-    """It is blamed, and recorded, if it has had more than half of the time."""
-    plant("hang")
-    wait, clock = Child.wait, [0.0]
-    monkeypatch.setattr(trial, "time", SimpleNamespace(time=lambda: clock[0]))
-    start = trial._start_child
-
-    def start_later(folder):
-        clock[0] = 55 * (1 - share)  # all that the child ever reads
-        return start(folder)
-
-    def time_is_up_in_the_kernel(child, seconds):
-        notes = child.folder / "outcome"
-        while not (notes.exists() and pickle.loads(notes.read_bytes()).busy_with == "triton"):
-            assert child.is_alive() or clock[0] == 55
-            time.sleep(0.01)
-        clock[0] = 55
-        return wait(child, 0.1 if seconds == 55 else seconds)
-
-    monkeypatch.setattr(trial, "_start_child", start_later)
-    monkeypatch.setattr(Child, "wait", time_is_up_in_the_kernel)
-    before = multiprocessing.active_children()
-    assert start_a_run() == "torch" and multiprocessing.active_children() == before
+@on_device
+def test_running_out_of_time_is_not_held_against_the_kernels(plant, caplog, monkeypatch):
+    plant("none")
+    monkeypatch.setattr(trial, "_run_child", run_real_child)
+    monkeypatch.setattr(backends, "_SHORT_CHECK_LIMITS", dict(seconds=0.001, patience=30))
+    assert start_a_run() == "torch" and not the_record().exists()
     (line,) = caplog.messages
-    assert f"{culprit} did not finish in 55 s" in line
-    assert the_record().exists() == (culprit == "triton")
+    assert "the whole trial took over 0.001 s" in line
 
 
+@on_device
+def test_tf32_is_no_fault_and_has_a_record_of_its_own(plant, caplog, monkeypatch):
+    """Here TF32 keeps 7 bits and not 10, so that two blocks lose as much as a whole network."""
+    plant("none")
+
+    def rounding_linear(x, weight, bias=None, linear=F.linear):
+        if kernels.uses_tf32(x.dtype):
+            x = x + (x.bfloat16().float() - x).detach()
+        return linear(x, weight, bias)
+
+    monkeypatch.setattr(F, "linear", rounding_linear)
+    exact_record = the_record()
+    torch.backends.cuda.matmul.allow_tf32 = True  # `on_device` runs this in a fork
+    result = backends.benchmark(SwinDense(**NET), DEVICE, ["fp32"])
+    (row,) = (line for line in result.text.splitlines() if "| triton" in line)
+    assert result.sound and float(row.split("|")[4]) > 1e-3
+    assert the_record().exists() and not exact_record.exists()
+
+
+def test_triton_reports_its_builds(monkeypatch):
+    triton = pytest.importorskip("triton", minversion="3.6")
+    for hook in ("jit_cache_hook", "jit_post_compile_hook"):
+        monkeypatch.setattr(triton.knobs.runtime, hook, None)
+    notes = []
+    trial._watch_builds(notes.append)
+    with idle_kernels(), torch.no_grad():
+        SwinDense(**NET, backend="triton")(torch.zeros(1, 3, 8, 8))
+    assert notes and notes == [True, False] * (len(notes) // 2)
+
+
+@on_device
 def test_a_full_gpu_is_not_held_against_the_kernels(plant, caplog):
     plant("memory")
     assert start_a_run() == "torch" and len(caplog.messages) == 1
     assert not the_record().exists()
 
 
+@on_device
 def test_a_cache_that_cannot_be_written_is_not_worth_a_check(plant, caplog, tmp_path):
     children = plant("none")
     (tmp_path / "cache").touch()  # permissions would not stop root
@@ -175,6 +209,7 @@ def test_a_cache_that_cannot_be_written_is_not_worth_a_check(plant, caplog, tmp_
     assert "Cannot write" in line
 
 
+@on_device
 def test_a_damaged_record_gives_torch_until_the_benchmark_replaces_it(plant, caplog):
     plant("none")
     the_record().parent.mkdir(parents=True)
@@ -182,20 +217,22 @@ def test_a_damaged_record_gives_torch_until_the_benchmark_replaces_it(plant, cap
     assert start_a_run() == "torch"
     (line,) = caplog.messages
     assert "Cannot read" in line
-    result = backends.benchmark(SwinDense(**NET), "cpu", ["fp32"])
+    result = backends.benchmark(SwinDense(**NET), DEVICE, ["fp32"])
     assert result.sound and "fp32: auto takes triton" in result.text
     assert "1000.0 ms (2.00x)" in result.text and start_a_run() == "triton"
 
 
+@on_device
 def test_the_benchmark_times_the_others_after_a_crash(plant):
     plant("crash")
-    result = backends.benchmark(SwinDense(**NET), "cpu", ["fp32"])
+    result = backends.benchmark(SwinDense(**NET), DEVICE, ["fp32"])
     rows = {line.split("|")[2].strip(): line for line in result.text.splitlines() if "|" in line}
     assert "2000.0 ms (1.00x)" in rows["torch"] and "failed" in rows["triton"]
     assert not result.sound and "auto takes torch (triton crashed with SIGKILL)" in result.text
 
 
 @pytest.mark.parametrize(("fault", "backend"), [("none", "triton"), ("values", "torch")])
+@on_device
 def test_each_node_checks_once_and_all_ranks_agree(plant, tmp_path, fault, backend):
     """Ranks 0 and 1 share a node. Rank 2's node has the fault."""
 
@@ -228,4 +265,4 @@ def test_the_command_on_the_cpu(cli, tmp_path):
     value_error, gradient_error = map(float, row.split("|")[3:5])
     assert 0 < value_error < 0.05 and 0 < gradient_error < 0.5 and row.count("x)") == 2
     assert "auto takes torch" in output and not (tmp_path / "cache").exists()
-    assert "Choose from" in cli("benchmark", "--device", "cuda:99", ok=False).stderr
+    assert "cuda:99" in cli("benchmark", "--device", "cuda:99", ok=False).stderr

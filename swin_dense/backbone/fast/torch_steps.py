@@ -1,5 +1,7 @@
 """The steps of an accelerator's block by PyTorch's own operations, for any device."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import Any
 
@@ -131,14 +133,21 @@ class TorchSteps:
         scale = self.settings.scale
         if logit_scales is not None:
             (q, k), scale = reference.cosine_pair(q, k, logit_scales), 1.0
-        # cuDNN's attention builds a plan for each batch size, and ours is the number of windows.
-        cuda = torch.backends.cuda
-        if not (hasattr(cuda, "cudnn_sdp_enabled") and cuda.cudnn_sdp_enabled()):
+        with without_cudnn_attention():
             return F.scaled_dot_product_attention(q, k, v, bias, scale=scale)
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """cuDNN's attention builds a plan for each shape, and ours change with the image's size."""
+    cuda = torch.backends.cuda
+    allowed = hasattr(cuda, "cudnn_sdp_enabled") and cuda.cudnn_sdp_enabled()
+    if allowed:
         cuda.enable_cudnn_sdp(False)
-        try:
-            return F.scaled_dot_product_attention(q, k, v, bias, scale=scale)
-        finally:
+    try:
+        yield
+    finally:
+        if allowed:
             cuda.enable_cudnn_sdp(True)
 
 

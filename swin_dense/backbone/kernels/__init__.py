@@ -5,7 +5,7 @@ Importing this package does not import Triton; the first call does.
 """
 
 from .op import attention_backward, attention_forward, window_attention
-from .support import check_device, check_installed, check_model
+from .support import check_device, check_installed, check_model, uses_tf32
 
 __all__ = [
     "attention_backward",
@@ -13,5 +13,6 @@ __all__ = [
     "check_device",
     "check_installed",
     "check_model",
+    "uses_tf32",
     "window_attention",
 ]

@@ -14,12 +14,10 @@ from torch import Tensor
 from ..reference import windows_along
 from .backward import backward_kernel
 from .forward import forward_kernel
+from .support import uses_tf32
 
 # Enough to fill the GPU, and few enough that each program's bias serves many windows.
 PROGRAMS_PER_PROCESSOR = 4
-# A warp multiplies 16 rows, so 4 cover the largest tile, and the registers of two programs fit one
-# processor. With 8, half of the warps would repeat the others' rows.
-ATTENTION_WARPS = 4
 PROCESSORS = {"cpu": 4, "meta": 132}  # the interpreter, and an H100
 
 # How Triton picks a build, and which arguments a build takes, is no public interface. `run` repeats
@@ -94,28 +92,22 @@ class Plan:
         return self.heads, tiles, runs
 
 
-def dot_precision(dtype: torch.dtype) -> str:
-    """TF32 where torch's own matmul would use it. Half precision ignores this setting."""
-    return "tf32" if dtype == torch.float32 and _tf32_allowed() else "ieee"
+def tile_and_warps(window: int, head_dim: int, dtype: torch.dtype) -> tuple[int, int]:
+    """The largest tile whose backward pass fits in registers, and the warps that compute it.
 
-
-def _tf32_allowed() -> bool:
-    matmul = torch.backends.cuda.matmul
-    if hasattr(matmul, "fp32_precision"):  # torch 2.9: once this is set, `allow_tf32` raises
-        return matmul.fp32_precision == "tf32"
-    return matmul.allow_tf32
-
-
-def tile_size(window: int, head_dim: int, dtype: torch.dtype) -> int:
-    """The largest tile whose backward pass fits in registers."""
+    A warp's tensor cores take 16 rows, so 4 warps cover the largest tile, and two programs then fit
+    on one processor. In float32 that tile needs the registers of 8: with 4 it spills 2 KB a thread.
+    """
     tile = min(64 if head_dim <= 32 else 32, max(16, 1 << (window * window - 1).bit_length()))
-    return 32 if tile < window * window and dtype == torch.float32 else tile
+    if dtype != torch.float32:
+        return tile, 4
+    return (32, 4) if tile < window * window else (tile, 8 if tile == 64 else 4)
 
 
 def make_plan(qkv: Tensor, heads: int, window: int, shift: int, scale: float) -> Plan:
     batch, height, width, channels = qkv.shape
     head_dim = channels // (3 * heads)
-    tile = tile_size(window, head_dim, qkv.dtype)
+    tile, warps = tile_and_warps(window, head_dim, qkv.dtype)
     tiles = windows_along(window * window, tile)
     windows = batch * windows_along(height, window) * windows_along(width, window)
     arguments = dict(
@@ -128,9 +120,9 @@ def make_plan(qkv: Tensor, heads: int, window: int, shift: int, scale: float) ->
         HEAD_DIM=head_dim,
         TILE=tile,
         TILES=tiles,
-        PRECISION=dot_precision(qkv.dtype),
+        PRECISION="tf32" if uses_tf32(qkv.dtype) else "ieee",
         num_stages=1,
-        **threads(ATTENTION_WARPS),
+        **threads(warps),
     )
     flops = 2 * windows * heads * (tiles * tile) ** 2 * head_dim
     return Plan(heads, tiles, windows, most_programs(qkv.device), flops, arguments)

@@ -17,6 +17,16 @@ HAS_CUSTOM_OPS = hasattr(torch.library, "custom_op")  # torch 2.4
 _REMEDY = 'Use backend="auto".'
 
 
+def uses_tf32(dtype: torch.dtype) -> bool:
+    """Whether torch's own CUDA matmuls in this dtype now round to TF32. The kernels follow them."""
+    if dtype != torch.float32:
+        return False
+    matmul = torch.backends.cuda.matmul
+    if hasattr(matmul, "fp32_precision"):  # torch 2.9: once this is set, `allow_tf32` raises
+        return matmul.fp32_precision == "tf32"
+    return matmul.allow_tf32
+
+
 def check_model(window: int, head_dim: int, attn_drop_rate: float = 0.0) -> None:
     """Refuses a model that the kernels cannot run. Does not import Triton."""
     _check_sizes(window, head_dim)

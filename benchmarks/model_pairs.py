@@ -56,6 +56,7 @@ def upstream_heads(model: dict[str, Any]) -> dict[str, Any]:
     model = copy.deepcopy(model)
     for settings in nodes(model):
         settings.pop("split_thr", None)
+        settings.pop("ignore_empty_masks", None)
         if (settings.get("conv_cfg") or {}).get("type") == "FastConv2d":
             del settings["conv_cfg"]
         if settings.get("type") == "FastRoIExtractor":

@@ -1,11 +1,11 @@
-"""A convolution for necks and heads that is quicker on the CPU: `conv_cfg=FAST_CONV`."""
+"""A convolution for necks and heads in the form that suits its device: `conv_cfg=FAST_CONV`."""
 
 import torch
 from mmengine.registry import MODELS
 from torch import Tensor, nn
 
 from ..ops.conv import same_size_conv
-from ..ops.modes import suits_cpu_form
+from ..ops.modes import is_recording, suits_cpu_form
 
 FAST_CONV = dict(type="FastConv2d")
 
@@ -14,15 +14,17 @@ FAST_CONV = dict(type="FastConv2d")
 class FastConv2d(nn.Conv2d):
     """`nn.Conv2d`, with the same parameters and values.
 
-    On the CPU its result is channels-last, and in float32 wide 3x3 convolutions take Winograd's
-    form. Anywhere else it is `nn.Conv2d` itself.
+    Its result is channels-last, the layout in which oneDNN and cuDNN work without transposing. In
+    float32 on the CPU, wide 3x3 convolutions take Winograd's form.
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        if not suits_cpu_form(x) or x.dim() != 4 or x.numel() == 0:
+        # MPS keeps its own layout, since nothing is known of a gain there.
+        if is_recording() or x.is_mps or x.dim() != 4 or x.numel() == 0:
             return super().forward(x)
         if (
-            (self.kernel_size, self.padding) in (((1, 1), (0, 0)), ((3, 3), (1, 1)))
+            suits_cpu_form(x)
+            and (self.kernel_size, self.padding) in (((1, 1), (0, 0)), ((3, 3), (1, 1)))
             and self.stride == self.dilation == (1, 1)
             and self.groups == 1
             and self.padding_mode == "zeros"

@@ -17,6 +17,17 @@ from .modes import on_accelerator
 _BAGS_IN_CACHE = 128
 
 
+def table_gradient(rows: Tensor, sums: Tensor, weights: Tensor, grad: Tensor, size: int) -> Tensor:
+    """The gradient of an embedding bag's table, from each term's row, sum and weight.
+
+    A row's gradient is a bag too: that of the gradients of the sums which read it.
+    """
+    read, order = rows.sort(stable=True)
+    starts = torch.searchsorted(read, torch.arange(size, dtype=read.dtype, device=read.device))
+    sums, weights = sums.index_select(0, order), weights.index_select(0, order)
+    return F.embedding_bag(sums, grad, starts.to(sums), per_sample_weights=weights, mode="sum")
+
+
 class _WeightedSums(torch.autograd.Function):
     """`F.embedding_bag`, whose own backward pass on the CPU calls BLAS once for each row read."""
 
@@ -30,13 +41,8 @@ class _WeightedSums(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor, Tensor]:
         rows, table, shares = ctx.saved_tensors
         grad = grad.contiguous()
-        # A row's gradient is a bag too: that of the sums which read it.
-        read, order = rows.flatten().sort()
-        starts = torch.searchsorted(read, torch.arange(len(table), dtype=read.dtype))
-        weights = shares.detach().flatten()[order]
-        of_table = F.embedding_bag(
-            order // rows.shape[1], grad, starts, per_sample_weights=weights, mode="sum"
-        )
+        sums = torch.arange(len(rows), dtype=rows.dtype).repeat_interleave(rows.shape[1])
+        of_table = table_gradient(rows.flatten(), sums, shares.detach().flatten(), grad, len(table))
         of_shares = torch.empty_like(shares)
         parts = (x.split(_BAGS_IN_CACHE) for x in (rows, grad[:, None], of_shares))
         for some_rows, some_grad, out in zip(*parts, strict=True):

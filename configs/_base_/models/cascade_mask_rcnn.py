@@ -11,6 +11,7 @@ model = dict(
     neck=dict(in_channels=[96, 192, 384, 768], conv_cfg=dict(type="FastConv2d")),
     rpn_head=dict(type="FastRPNHead"),
     roi_head=dict(
+        type="FastCascadeRoIHead",
         bbox_roi_extractor=dict(type="FastRoIExtractor"),
         bbox_head=[
             dict(

@@ -9,8 +9,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.modules.utils import _pair
 
 from ...errors import InstallationError
+from ...ops import roi_align as pooling
 from ...ops.nms import nms, softnms
 
 __all__ = [
@@ -45,17 +47,14 @@ def roi_align(
     aligned: bool = True,
 ) -> Tensor:
     """Stands for the whole of mmcv's function, since torchvision's brings its own gradient."""
-    import torchvision  # on first use, since it takes a second
-
     if pool_mode != "avg":
         raise InstallationError(
             "RoIAlign with pool_mode='max' needs compiled mmcv. Use pool_mode='avg', or replace "
             "mmcv-lite with a build of mmcv 2.1 for your torch."
         )
-    wide = at_least_float32(features)
-    return torchvision.ops.roi_align(
-        wide, rois.to(wide.dtype), output_size, spatial_scale, sampling_ratio, aligned
-    ).to(features.dtype)
+    wide = pooling.readable(features)
+    settings = pooling.Pooling(_pair(output_size), spatial_scale, sampling_ratio, aligned)
+    return pooling.roi_align(wide, rois.to(wide.dtype), settings).to(features.dtype)
 
 
 def _focal_loss(

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ops.modes import without_autocast
+from ...ops.roi_align import readable
 from . import repair, replace
 from .ops import has_compiled_ops
 
@@ -53,13 +55,35 @@ def pool_rois_in_float32() -> None:
     """Without this, SingleRoIExtractor rounds the RoIs to the features' dtype."""
     from mmdet.models.roi_heads import SingleRoIExtractor
 
-    widening = _in_float32(SingleRoIExtractor.forward)
+    upstream = SingleRoIExtractor.forward
 
-    @wraps(widening)
-    def forward(self: Any, feats: Any, *args: Any, **kwargs: Any) -> Tensor:
-        return widening(self, feats, *args, **kwargs).to(feats[0].dtype)
+    @wraps(upstream)
+    def forward(self: Any, feats: Any, rois: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        levels = [readable(level) for level in feats]
+        return upstream(self, levels, _widened(rois), *args, **kwargs).to(feats[0].dtype)
 
     SingleRoIExtractor.forward = forward
+
+
+@repair
+def match_queries_in_float32() -> None:
+    """Without this, fp16 overflows in the matching cost, and a cost that is not finite ends the run.
+
+    Such a cost comes from predictions whose loss is not finite either, so that step is skipped.
+    """
+    module = import_module("mmdet.models.task_modules.assigners.hungarian_assigner")
+    upstream, solve = module.HungarianAssigner.assign, module.linear_sum_assignment
+
+    def widen(instances: Any) -> Any:
+        return instances.new(**{key: _widened(value) for key, value in instances.items()})
+
+    @wraps(upstream)
+    def assign(self: Any, pred_instances: Any, gt_instances: Any, *args: Any, **kwargs: Any) -> Any:
+        with without_autocast(gt_instances.labels):
+            return upstream(self, widen(pred_instances), widen(gt_instances), *args, **kwargs)
+
+    module.HungarianAssigner.assign = assign
+    vars(module)["linear_sum_assignment"] = lambda cost: solve(cost.nan_to_num(1e9, 1e9, -1e9))
 
 
 @repair

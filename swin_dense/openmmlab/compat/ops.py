@@ -3,6 +3,7 @@
 mmdet and mmseg import `mmcv.ops`, which imports `mmcv._ext` and asserts that every op is in it.
 """
 
+import copy
 import importlib
 import logging
 import sys
@@ -10,7 +11,7 @@ from collections.abc import Callable
 from functools import wraps
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 from ...errors import InstallationError
@@ -68,6 +69,18 @@ def provide_roi_align() -> None:
     if not has_compiled_ops():
         replace("mmcv.ops.roi_align", "roi_align", lambda _: extension.roi_align)
         sys.modules["mmcv.ops.roi_align"].RoIAlignFunction.apply = staticmethod(extension.roi_align)
+
+
+@repair
+def share_masks_with_the_rpn() -> None:
+    """Without this, an R-CNN copies every mask in each step, to relabel the boxes for its RPN."""
+
+    def deepcopy(samples: list) -> list:
+        masks = [sample.gt_instances.get("masks") for sample in samples]
+        return copy.deepcopy(samples, {id(some): some for some in masks})
+
+    module = importlib.import_module("mmdet.models.detectors.two_stage")
+    vars(module)["copy"] = SimpleNamespace(deepcopy=deepcopy)
 
 
 @repair

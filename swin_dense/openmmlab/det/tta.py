@@ -18,9 +18,13 @@ from mmengine.registry import MODELS
 from mmengine.structures import InstanceData
 from torch import Tensor
 
+from .roi_heads import FastCascadeRoIHead, FastHybridTaskCascadeRoIHead, FastStandardRoIHead
 from .tta_pooling import FLIPPED_AXES, flip_of, pool
 
-_ROI_HEADS = (StandardRoIHead, CascadeRoIHead, HybridTaskCascadeRoIHead)
+_ROI_HEADS = (
+    *(StandardRoIHead, CascadeRoIHead, HybridTaskCascadeRoIHead),
+    *(FastStandardRoIHead, FastCascadeRoIHead, FastHybridTaskCascadeRoIHead),
+)
 
 
 @dataclass

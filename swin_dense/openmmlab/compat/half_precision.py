@@ -67,7 +67,7 @@ def pool_rois_in_float32() -> None:
 
 @repair
 def match_queries_in_float32() -> None:
-    """Without this, fp16 overflows in the matching cost, and a cost that is not finite ends the run.
+    """Without this, fp16 overflows in the matching cost, and an infinite cost ends the run.
 
     Such a cost comes from predictions whose loss is not finite either, so that step is skipped.
     """

@@ -1,7 +1,7 @@
 """The RoI heads of Faster, Mask and Cascade R-CNN and HTC, trained a whole batch at once.
 
 Each takes the arguments and checkpoints of the class whose name it has after "Fast", and gives its
-losses. A subclass, or a head with a part or a setting that is not known here, runs mmdet's own code.
+losses. A subclass, or a head with a part or a setting that is unknown here, runs mmdet's own code.
 """
 
 from collections.abc import Callable, Sequence

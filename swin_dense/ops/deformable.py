@@ -63,18 +63,40 @@ def deformable_attention(
     """Takes and gives what mmcv's `multi_scale_deformable_attn_pytorch` does.
 
     value (B, pixels of all levels, heads, D), shapes (levels, 2) as height and width, locations
-    (B, queries, heads, levels, points, 2) as x and y from 0 to 1, and their weights.
+    (B, queries, heads, levels, points, 2) as x and y from 0 to 1, and their weights. With
+    `shapes` on the CPU, the host does not wait for the device.
     """
-    if on_accelerator(value) and torch.is_grad_enabled():  # keeps only the inputs, as mmcv's kernel
-        inputs = (value, shapes, locations, weights)
-        return checkpoint(_attend, *inputs, use_reentrant=False, preserve_rng_state=False)
-    return _attend(value, shapes, locations, weights)
+    if not (on_accelerator(value) and torch.is_grad_enabled()):
+        return _attend(value, shapes, locations, weights)
+    # An embedding bag's backward pass sorts millions of indices. That of `grid_sample` does not,
+    # but it adds in any order, and MPS lacks it.
+    sorts = value.is_mps or torch.are_deterministic_algorithms_enabled()
+    inputs = (value, shapes, locations, weights)  # only these are kept, as by mmcv's kernel
+    form = _attend if sorts else _attend_by_sampling
+    return checkpoint(form, *inputs, use_reentrant=False, preserve_rng_state=False)
+
+
+def _attend_by_sampling(
+    value: Tensor, shapes: Tensor, locations: Tensor, weights: Tensor
+) -> Tensor:
+    count, queries = locations.shape[:2]
+    dtype, sizes = torch.promote_types(value.dtype, torch.float32), shapes.tolist()
+    planes = value.permute(0, 2, 3, 1).flatten(0, 1).to(dtype)  # (B * heads, D, pixels)
+    levels = planes.split([height * width for height, width in sizes], dim=2)
+    grids = (locations.to(dtype) * 2 - 1).permute(3, 0, 2, 1, 4, 5).flatten(1, 2)
+    shares = weights.permute(3, 0, 2, 1, 4).flatten(1, 2)[:, :, None]
+    first, *others = (
+        (F.grid_sample(level.unflatten(2, size), grid, align_corners=False) * share).sum(3)
+        for level, size, grid, share in zip(levels, sizes, grids, shares, strict=True)
+    )
+    return sum(others, first).reshape(count, -1, queries).mT.to(value.dtype)
 
 
 def _attend(value: Tensor, shapes: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
     count, queries, heads, _, points, _ = locations.shape
     dtype = torch.promote_types(value.dtype, torch.float32)
     table = _bordered(value.to(dtype), shapes.tolist())
+    shapes = shapes.to(value.device, non_blocking=True)
     height, width = shapes.repeat_interleave(points, dim=0).T.int()  # of each point's level
     areas = (shapes + 3).prod(dim=1)
     starts = (areas.cumsum(0) - areas).repeat_interleave(points)

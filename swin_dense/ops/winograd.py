@@ -4,24 +4,29 @@ Each 4x4 tile of the output takes 36 multiplications per pair of channels instea
 
     output tile = A' [(G weight G') * (B' input tile B)] A
 
-Summed over channels, the product in brackets is 36 matrix multiplications. The map is handled in
-bands, so that the transformed tiles stay in cache.
+Summed over channels, the product in brackets is 36 matrix multiplications, or one 1x1 convolution
+with 36 groups. The map is handled in bands, so that the transformed tiles stay in cache.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .linear import product
+from .matmul import suits_onednn
 
 TILE = 4
+_ALIGNMENT = 64  # bytes in a cache line
 _SPAN = TILE + 2  # the side of an input tile
-_BAND_TILES = 192
+_POINTS = _SPAN**2
+_BAND_TILES = 256
+# Below these, the direct form gives the weights' gradient sooner.
+_MIN_CHANNELS_FOR_GRADIENT, _MIN_PIXELS_FOR_GRADIENT = 128, 1024
 
 # Evaluation at 0, 1, -1, 1/2, -2 and infinity, which rounds less than the usual 0, +-1, +-2.
 _B = [
@@ -58,6 +63,18 @@ _INPUT = _on_both_axes(_B)  # (36, 36)
 _KERNEL = _on_both_axes(_G)  # (36, 9)
 _OUTPUT = _on_both_axes(_A)  # (16, 36)
 _OUTPUT_GRADIENT = _OUTPUT.T
+_Terms = tuple[Tensor, Tensor, Tensor]  # each term's row and weight, and each sum's first term
+
+
+def empty_map(*shape: int) -> Tensor:
+    """`torch.empty` in float32 on the CPU, for a large map.
+
+    NumPy asks Linux for huge pages and torch does not. Touching 64 MB for the first time takes
+    2 ms with them, and 20 ms without.
+    """
+    padded = torch.from_numpy(np.empty(math.prod(shape) + _ALIGNMENT // 4, np.float32))
+    first = -padded.data_ptr() % _ALIGNMENT // 4
+    return padded[first : first + math.prod(shape)].view(shape).detach()
 
 
 def tiles_along(pixels: int) -> int:
@@ -78,71 +95,101 @@ def _bands(x: Tensor) -> Iterator[tuple[slice, slice]]:
             yield images, slice(rows.start * TILE, min(rows.stop * TILE, height))
 
 
-def _padded(x: Tensor, images: slice, rows: slice, halo: int) -> Tensor:
-    """A band, filled up to whole tiles, with `halo` pixels around it."""
-    _, height, width, _ = x.shape
-    top = rows.start - halo
-    bottom = tiles_along(rows.stop) * TILE + halo
-    right = tiles_along(width) * TILE + halo - width
-    band = x[images, max(top, 0) : bottom]
-    return F.pad(band, (0, 0, halo, right, max(-top, 0), max(bottom - height, 0)))
+def _as_terms(rows: Tensor, weights: Tensor) -> _Terms:
+    """From (sums, terms) tables, without the terms that have no weight or the row -1."""
+    used = (weights != 0) & (rows >= 0)
+    counts = used.sum(1)
+    return rows[used].int(), weights[used], (counts.cumsum(0) - counts).int()
 
 
-@lru_cache(maxsize=32)  # a map's bands have one or two shapes; an entry is about 1 MB
-def _terms(matrix: Tensor, shape: torch.Size) -> tuple[Tensor, Tensor, Tensor]:
-    """`_transform` as sums of pixels: each term's pixel and weight, and each sum's first term."""
+def _sums(terms: _Terms, table: Tensor) -> Tensor:
+    """An embedding bag reads a tile's pixels where they lie, and skips a matrix's zeros."""
+    rows, weights, starts = terms
+    return F.embedding_bag(rows, table, starts, mode="sum", per_sample_weights=weights)
+
+
+@lru_cache(maxsize=48)  # a map's bands have three or four shapes; an entry is 1.4 MB at most
+def _terms_to_points(matrix: Tensor, shape: torch.Size, padding: tuple[int, ...]) -> _Terms:
     side = math.isqrt(matrix.shape[1])
-    pixels = torch.arange(shape.numel(), dtype=torch.int32, device="cpu").view(shape)
-    tiles = pixels.unfold(1, side, TILE).unfold(2, side, TILE).reshape(-1, side * side)
-    outputs, inputs = matrix.nonzero(as_tuple=True)
-    counts = matrix.count_nonzero(dim=1).repeat(len(tiles))
-    weights = matrix[outputs, inputs].repeat(len(tiles))
-    return tiles[:, inputs].flatten(), weights, (counts.cumsum(0) - counts).int()
+    pixels = F.pad(
+        torch.arange(shape.numel(), dtype=torch.int32, device="cpu").view(shape), padding, value=-1
+    )
+    tiles = pixels.unfold(1, side, TILE).unfold(2, side, TILE).reshape(-1, 1, side * side)
+    rows, weights = torch.broadcast_tensors(tiles, matrix)
+    return _as_terms(rows.flatten(0, 1), weights.flatten(0, 1))
 
 
-def _transform(matrix: Tensor, band: Tensor) -> Tensor:
-    """`matrix` times each tile of an NHWC band: (tiles, len(matrix), channels).
+@lru_cache(maxsize=48)
+def _terms_to_pixels(shape: torch.Size) -> _Terms:
+    image, y, x = (
+        axis.flatten()
+        for axis in torch.meshgrid([torch.arange(n, device="cpu") for n in shape], indexing="ij")
+    )
+    tile = (image * tiles_along(shape[1]) + y // TILE) * tiles_along(shape[2]) + x // TILE
+    rows = tile[:, None] * _POINTS + torch.arange(_POINTS, device="cpu")
+    return _as_terms(rows, _OUTPUT[y % TILE * TILE + x % TILE])
 
-    An embedding bag reads the tiles where they lie and skips the matrix's zeros.
-    """
-    pixels, weights, starts = _terms(matrix, band.shape[:3])
-    table = band.flatten(0, 2)
-    sums = F.embedding_bag(pixels, table, starts, mode="sum", per_sample_weights=weights)
-    return sums.view(-1, len(matrix), table.shape[1])
+
+def _points(matrix: Tensor, x: Tensor, images: slice, rows: slice) -> Tensor:
+    """`matrix` times each tile of a band of an NHWC map: (tiles, 36, channels)."""
+    _, height, width, channels = x.shape
+    halo = (math.isqrt(matrix.shape[1]) - TILE) // 2
+    top, bottom = rows.start - halo, tiles_along(rows.stop) * TILE + halo
+    right = tiles_along(width) * TILE + halo - width
+    padding = (halo, right, max(-top, 0), max(bottom - height, 0))
+    band = x[images, max(top, 0) : bottom]
+    terms = _terms_to_points(matrix, band.shape[:3], padding)
+    return _sums(terms, band.flatten(0, 2)).view(-1, _POINTS, channels)
+
+
+def _mixer(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """The function that takes the points of input tiles to those of output tiles."""
+    c_out, c_in = weight.shape[:2]
+    kernel = empty_map(_POINTS, c_out, c_in)
+    torch.mm(_KERNEL, weight.reshape(-1, 9).T, out=kernel.flatten(1))
+    biases = kernel.new_zeros(_POINTS, c_out)
+    if bias is not None:
+        biases[_SPAN + 1] = bias  # the point (1, 1) adds to every pixel of its tile
+    if not suits_onednn(weight):
+        return lambda x: torch.baddbmm(biases[:, None], x.transpose(0, 1), kernel.mT).transpose(
+            0, 1
+        )
+    # Packed once for all bands, which `F.conv2d` cannot do. It is twice as fast as 36 products.
+    settings = [0, 0], [1, 1], [1, 1], _POINTS  # padding, stride, dilation and groups
+    packed = torch.ops.mkldnn._reorder_convolution_weight(
+        kernel.view(-1, c_in, 1, 1), *settings, [1, _POINTS * c_in, 1, _BAND_TILES]
+    )
+
+    def mix(points: Tensor) -> Tensor:
+        row = points.view(1, 1, len(points), -1).permute(0, 3, 1, 2)  # a pixel for each tile
+        return torch.ops.mkldnn._convolution_pointwise(
+            row, packed, biases.flatten(), *settings, "none", [], ""
+        ).permute(0, 2, 3, 1)
+
+    return mix
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """NHWC in, NHWC out."""
-    count, height, width, _ = x.shape
-    c_out, c_in = weight.shape[:2]
-    taps = weight.permute(2, 3, 1, 0).reshape(9, -1)
-    kernel = product(_KERNEL, taps).view(-1, c_in, c_out)
-    out = x.new_empty(count, height, width, c_out)
+    mix, out = _mixer(weight, bias), empty_map(*x.shape[:3], len(weight))
     for images, rows in _bands(x):
-        spectrum = _transform(_INPUT, _padded(x, images, rows, halo=1))
-        # Each point's product replaces its input, which is still in cache.
-        points = spectrum if c_in == c_out else x.new_empty(len(spectrum), _SPAN**2, c_out)
-        for point, matrix in enumerate(kernel):
-            # The point (1, 1) adds to every pixel of its tile, so it takes the bias.
-            points[:, point] = product(
-                spectrum[:, point], matrix, bias if point == _SPAN + 1 else None
-            )
-        target = out[images, rows]
-        tiles = _transform(_OUTPUT, points.view(-1, _SPAN, _SPAN, c_out))
-        tiles = tiles.view(len(target), -1, tiles_along(width), TILE, TILE, c_out)
-        band = tiles.transpose(2, 3).flatten(3, 4).flatten(1, 2)
-        target.copy_(band[:, : target.shape[1], :width])
+        points, target = mix(_points(_INPUT, x, images, rows)), out[images, rows]
+        pixels = _sums(_terms_to_pixels(target.shape[:3]), points.reshape(-1, len(weight)))
+        target.copy_(pixels.view_as(target))
     return out
 
 
 def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
     c_in, c_out = x.shape[-1], grad.shape[-1]
-    total = x.new_zeros(_SPAN**2, c_out, c_in)
+    narrow = min(c_in, c_out) < _MIN_CHANNELS_FOR_GRADIENT
+    if narrow or x.shape[1] * x.shape[2] < _MIN_PIXELS_FOR_GRADIENT:
+        x, grad = x.permute(0, 3, 1, 2), grad.permute(0, 3, 1, 2)
+        return torch.nn.grad.conv2d_weight(x, (c_out, c_in, 3, 3), grad, padding=1)
+    total = empty_map(_POINTS, c_out, c_in).zero_()
     for images, rows in _bands(x):
-        spectrum = _transform(_INPUT, _padded(x, images, rows, halo=1))
-        grad_points = _transform(_OUTPUT_GRADIENT, _padded(grad, images, rows, halo=0))
-        for point, subtotal in enumerate(total):
-            subtotal += product(grad_points[:, point].T, spectrum[:, point])
+        points = _points(_INPUT, x, images, rows)
+        grad_points = _points(_OUTPUT_GRADIENT, grad, images, rows)
+        total.baddbmm_(grad_points.permute(1, 2, 0), points.transpose(0, 1))
     return (total.flatten(1).T @ _KERNEL).view(c_out, c_in, 3, 3)
 
 
@@ -151,12 +198,12 @@ class _Convolution(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
         # Detached, so that autograd does not take it for a view and forbid an in-place ReLU.
-        return _convolve(x.permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2).detach()
+        return _convolve(x.detach().permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2).detach()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
+        x, weight = (saved.detach() for saved in ctx.saved_tensors)
         grad = grad.permute(0, 2, 3, 1).contiguous()
         grad_x = grad_weight = grad_bias = None
         with torch.autocast("cpu", enabled=False):

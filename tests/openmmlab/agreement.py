@@ -30,4 +30,4 @@ def assert_same_values_and_gradients(fast, plain, inputs, call, tolerance=1e-4):
         gradients = torch.autograd.grad(output, [*leaves, *module.parameters()], direction)
         results.append([output, *gradients])
     for actual, expected in zip(*results, strict=True):
-        assert_close(actual, expected, tolerance)
+        assert_close(actual.cpu(), expected.cpu(), tolerance)

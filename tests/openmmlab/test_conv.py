@@ -11,6 +11,8 @@ from tests.openmmlab.agreement import assert_close, assert_same_values_and_gradi
 def always_winograd(monkeypatch):
     monkeypatch.setattr(conv, "_MIN_CHANNELS", 1)
     monkeypatch.setattr(conv, "_MIN_TILES", 1)
+    monkeypatch.setattr(winograd, "_MIN_CHANNELS_FOR_GRADIENT", 1)
+    monkeypatch.setattr(winograd, "_MIN_PIXELS_FOR_GRADIENT", 20)  # the smallest maps stay below
 
 
 def pair(*args, **kwargs):
@@ -28,7 +30,9 @@ def operators(module, x):
 
 @pytest.mark.parametrize("band_tiles", [1, 10, 1000])
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 4, 8), (2, 13, 18), (7, 5, 3), (1, 2, 41)])
-def test_winograd_equals_convolution(always_winograd, monkeypatch, shape, band_tiles):
+def test_winograd_equals_convolution(
+    always_winograd, monkeypatch, matmul_library, shape, band_tiles
+):
     monkeypatch.setattr(winograd, "_BAND_TILES", band_tiles)
     x = torch.randn(shape[0], 5, *shape[1:])
     modules = pair(5, 7, 3, padding=1)

@@ -14,6 +14,10 @@ from importlib.util import find_spec
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
+
 from ...errors import InstallationError
 from ...ops.deformable import deformable_attention
 from ...ops.modes import is_recording
@@ -99,6 +103,32 @@ def provide_deformable_attention() -> None:
 
     vars(module)["multi_scale_deformable_attn_pytorch"] = wraps(traceable)(attend)
     module.MultiScaleDeformableAttnFunction.apply = staticmethod(on_gpu)
+
+
+@repair
+def read_deformable_shapes_once() -> None:
+    """Without this, each layer of deformable attention makes the host wait twice for its levels' sizes."""
+    if has_compiled_ops():
+        return
+    layer = importlib.import_module("mmcv.ops").MultiScaleDeformableAttention
+    upstream, on_host = layer.forward, WeakTensorKeyDictionary()
+
+    @wraps(upstream)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        shapes, points = kwargs.get("spatial_shapes"), kwargs.get("reference_points")
+        if shapes is None or points is None or shapes.is_cpu or is_recording():
+            return upstream(self, *args, **kwargs)
+        if shapes not in on_host:  # all layers of a model get the same tensor
+            on_host[shapes] = shapes.cpu()
+        if points.shape[-1] == 2:
+            # mmcv divides a point's offsets by the sizes, on the device. It scales those of a box by
+            # its sides instead, and a box with these sides gives the same result.
+            sides = (2 * self.num_points / shapes.flip(1)).expand(*points.shape[:2], -1, -1)
+            points = torch.cat([points.expand_as(sides), sides], dim=-1)
+        kwargs.update(spatial_shapes=on_host[shapes], reference_points=points)
+        return upstream(self, *args, **kwargs)
+
+    layer.forward = forward
 
 
 def has_compiled_ops() -> bool:

@@ -39,13 +39,15 @@ class FastMask2Former(Mask2Former):
         """From (queries, classes + 1) and (queries, h, w)."""
         scores = logits.float().softmax(dim=1)[:, :-1].flatten()
         scores, chosen = scores.topk(min(self.test_cfg.get("max_per_image", 100), len(scores)))
+        if lowest := self.test_cfg.get("score_thr", 0):  # a mask can only lower its class's score
+            scores, chosen = (x[scores >= lowest] for x in (scores, chosen))
         queries, query_of = (chosen // self.num_classes).unique(return_inverse=True)
         rles, sureness = _enlarged(maps[queries].float(), sample, size)
         scores, order = (scores * sureness[query_of]).sort(descending=True, stable=True)
         masks = RleMasks(rles, size)[query_of[order]]
         boxes = [(x, y, x + w, y + h) for x, y, w, h in map(rle.bounds, masks)]
         return InstanceData(
-            bboxes=scores.new_tensor(boxes),
+            bboxes=scores.new_tensor(boxes).view(-1, 4),
             scores=scores,
             labels=chosen[order] % self.num_classes,
             masks=masks,
@@ -59,8 +61,9 @@ def _enlarged(
     padded, (height, width) = sample.batch_input_shape, sample.img_shape[:2]
     at_once = max(1, _PIXELS_AT_ONCE // max(size[0] * size[1], padded[0] * padded[1]))
     rles: list[dict] = []
-    sureness = []
-    for some in maps[:, None].split(at_once):
+    sureness = [maps.new_zeros(0)]
+    for first in range(0, len(maps), at_once):
+        some = maps[first : first + at_once, None]
         some = F.interpolate(some, padded, mode="bilinear")[..., :height, :width]
         some = F.interpolate(some, size, mode="bilinear")[:, 0]
         inside = some > 0

@@ -4,8 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from ...images.pasting import paste_masks
 from ...images.rle import Patch, Rle, encode
 
 
@@ -25,13 +27,10 @@ class RleMasks:
         cls, probabilities: Tensor, boxes: Tensor, size: Sequence[int], threshold: float = 0.5
     ) -> "RleMasks":
         """Stretch each of the (N, h, w) maps over its xyxy box, in an image of this size."""
-        height, width = int(size[0]), int(size[1])
-        maps = probabilities.detach().float().cpu().numpy()
-        rles = [
-            Patch.pasted(one, box, height, width, threshold).to_rle(height, width)
-            for one, box in zip(maps, boxes.tolist(), strict=True)
-        ]
-        return cls(rles, size)
+        both = torch.cat([boxes.float(), probabilities.float().flatten(1)], dim=1)
+        rows = both.detach().cpu().numpy()  # one download, and so one wait
+        maps = rows[:, 4:].reshape(probabilities.shape)
+        return cls(paste_masks(maps, rows[:, :4], int(size[0]), int(size[1]), threshold), size)
 
     @classmethod
     def cat(cls, parts: Sequence[Any]) -> "RleMasks":

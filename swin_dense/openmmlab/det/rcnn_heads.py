@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from mmcv.cnn import Conv2d, ConvTranspose2d
 from mmcv.ops import RoIAlign, batched_nms
 from mmdet.models.roi_heads import (
     ConvFCBBoxHead,
@@ -24,13 +25,14 @@ from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
 from ...ops.linear import linear
-from ...ops.modes import is_recording
+from ...ops.modes import is_recording, is_stock, suits_cpu_form
 from ...ops.roi_align import Pooling, readable, roi_align_pyramid
 from ..conv import FAST_CONV
 from .boxes import area, decode, image_bounds, is_plain_coder, upload
 from .masks import RleMasks
 
 _COCO_CLASSES = 80
+_ROIS_IN_CACHE = 16
 
 
 @MODELS.register_module()
@@ -130,6 +132,29 @@ class FastFCNMaskHead(FCNMaskHead):
         super().__init__(*args, conv_cfg=conv_cfg or FAST_CONV, **kwargs)
         self.ignore_empty_masks = ignore_empty_masks
 
+    def forward(self, x: Tensor) -> Tensor:
+        if not (suits_cpu_form(x) and len(x) and self._has_plain_ending()):
+            return super().forward(x)
+        for conv in self.convs:
+            x = conv(x)
+        # The transposed convolution is a linear layer that gives each pixel several. They are put
+        # in their places only after the last layer, which leaves far fewer channels to move.
+        scale, last = self.scale_factor, self.conv_logits
+        weight = self.upsample.weight.permute(2, 3, 1, 0).flatten(0, 2)
+        bias, logits = self.upsample.bias.repeat(scale**2), []
+        for some in x.permute(0, 2, 3, 1).split(_ROIS_IN_CACHE):
+            hidden = self.relu(linear(some.flatten(0, 2), weight, bias))
+            logits.append(
+                linear(hidden.view(-1, last.in_channels), last.weight.flatten(1), last.bias)
+            )
+        maps = torch.cat(logits).view(len(x), *x.shape[2:], scale, scale, -1).transpose(2, 3)
+        return maps.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
+
+    def _has_plain_ending(self) -> bool:
+        plain = (self.upsample_cfg, self.predictor_cfg) == (dict(type="deconv"), dict(type="Conv"))
+        layers = (self.upsample, self.conv_logits)
+        return plain and is_stock(layers[0], ConvTranspose2d) and is_stock(layers[1], Conv2d)
+
     def loss_and_target(
         self,
         mask_preds: Tensor,
@@ -189,4 +214,4 @@ class FastFCNMaskHead(FCNMaskHead):
 
 @MODELS.register_module()
 class FastHTCMaskHead(FastFCNMaskHead, HTCMaskHead):
-    pass
+    forward = HTCMaskHead.forward

@@ -10,8 +10,9 @@ from mmengine.dist import get_world_size
 from mmengine.registry import MODELS
 from mmseg.models.decode_heads import UPerHead
 from torch import Tensor, nn
+from torch.nn.modules.utils import _pair
 
-from ...ops.conv import conv3x3_of_upsampled, same_size_conv
+from ...ops.conv import conv3x3_of_upsampled, resize, same_size_conv
 from ...ops.linear import in_float32_on_cpu
 from ...ops.modes import is_recording, suits_cpu_form
 from ..conv import FAST_CONV, FastConv2d
@@ -49,6 +50,20 @@ def _run(block: ConvModule, x: Tensor) -> Tensor:
     return _normalise_and_activate(block, block.conv(x))
 
 
+def _pooled(pool: nn.AdaptiveAvgPool2d, x: Tensor) -> Tensor:
+    """`pool(x)`, by two matrix products where torch's kernel will not do.
+
+    MPS refuses bins that overlap, and CUDA has no deterministic gradient for them.
+    """
+    if x.is_cpu or (x.is_cuda and not torch.are_deterministic_algorithms_enabled()):
+        return pool(x)
+    down, across = (
+        F.adaptive_avg_pool1d(torch.eye(size, device="cpu"), bins).to(x, non_blocking=not x.is_mps)
+        for size, bins in zip(x.shape[2:], _pair(pool.output_size), strict=True)
+    )
+    return down.T @ x @ across
+
+
 @MODELS.register_module()
 class FastUPerHead(UPerHead):
     """Takes UPerHead's arguments and checkpoints. Also trains on one image per process."""
@@ -63,7 +78,7 @@ class FastUPerHead(UPerHead):
         if not is_linear or is_recording():
             return super()._forward_feature(inputs)
         *finer, coarsest = self._transform_inputs(inputs)
-        pooled = [_run(block, pool(coarsest)) for pool, block in self.psp_modules]
+        pooled = [_run(block, _pooled(pool, coarsest)) for pool, block in self.psp_modules]
         top_down = self._fuse(self.bottleneck, coarsest, pooled)
         levels = [top_down]
         for index in reversed(range(len(finer))):
@@ -72,8 +87,14 @@ class FastUPerHead(UPerHead):
             levels.insert(0, _run(self.fpn_convs[index], top_down))
         return self._fuse(self.fpn_bottleneck, levels[0], levels[1:])
 
+    def predict_by_feat(self, seg_logits: Tensor, batch_img_metas: list[dict]) -> Tensor:
+        meta = batch_img_metas[0]
+        is_window = isinstance(meta["img_shape"], torch.Size)  # how mmseg marks a sliding window
+        size = meta["img_shape"] if is_window else meta.get("pad_shape", meta["img_shape"])
+        return self._resized(seg_logits, size[:2])
+
     def _resized(self, x: Tensor, size: Sequence[int]) -> Tensor:
-        return F.interpolate(x, tuple(size), mode="bilinear", align_corners=self.align_corners)
+        return resize(x, size, self.align_corners)
 
     def _fuse(self, block: ConvModule, first: Tensor, others: list[Tensor]) -> Tensor:
         """`block` of the concatenation of `first` and the others, upsampled to its size."""

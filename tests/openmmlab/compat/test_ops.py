@@ -1,9 +1,9 @@
 """The ops, through mmcv's own wrappers. Where mmcv is compiled, these test its ops instead."""
 
+import copy
 import inspect
 import math
 import sys
-from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -13,8 +13,12 @@ import torchvision
 from swin_dense.errors import InstallationError
 from swin_dense.openmmlab.compat.ops import has_compiled_ops, ops_in_use, provide_mmcv_ops
 from swin_dense.ops import nms
-from swin_dense.ops.modes import cpu_as_accelerator
-from tests.openmmlab.agreement import assert_close
+from tests.openmmlab.agreement import (
+    assert_close,
+    assert_same_values_and_gradients,
+    share_random_weights,
+)
+from tests.support.device import DEVICE, counting, on_device
 
 ops = pytest.importorskip("mmcv.ops")
 stand_in_only = pytest.mark.skipif(has_compiled_ops(), reason="compiled mmcv is in use")
@@ -111,8 +115,7 @@ def test_focal_loss_and_its_gradient(weight):
 
 
 @stand_in_only
-@pytest.mark.parametrize("device", [nullcontext, cpu_as_accelerator])
-def test_deformable_attention_and_its_gradients(device):
+def test_deformable_attention_and_its_gradients():
     from mmcv.ops import multi_scale_deform_attn as deform
 
     torch.manual_seed(0)
@@ -121,15 +124,59 @@ def test_deformable_attention_and_its_gradients(device):
     # Many points lie outside the map, or between its last pixel and the zeros around it.
     value, *rest = inputs = [(torch.randn(size) + 0.5).requires_grad_() for size in sizes]
     expected = deform.multi_scale_deformable_attn_pytorch.__wrapped__(value, shapes, *rest)
-    with device():
-        if device is nullcontext:
-            output = deform.multi_scale_deformable_attn_pytorch(value, shapes, *rest)
-        else:
-            output = deform.MultiScaleDeformableAttnFunction.apply(value, shapes, starts, *rest, 64)
-        assert_close(output, expected, 1e-5)
-        gradients = [torch.autograd.grad(x.square().sum(), inputs) for x in (output, expected)]
+    output = deform.multi_scale_deformable_attn_pytorch(value, shapes, *rest)
+    assert_close(output, expected, 1e-5)
+    gradients = [torch.autograd.grad(x.square().sum(), inputs) for x in (output, expected)]
     for actual, wanted in zip(*gradients, strict=True):
         assert_close(actual, wanted, 1e-5)
+
+
+@stand_in_only
+@pytest.mark.parametrize(("coordinates", "deterministic"), [(2, False), (4, False), (2, True)])
+@on_device
+def test_deformable_layers_on_a_device_wait_once_in_all(coordinates, deterministic):
+    torch.manual_seed(0)
+    torch.use_deterministic_algorithms(deterministic)
+    plain = ops.MultiScaleDeformableAttention(8, 2, 3, 3, dropout=0, batch_first=True)
+    layer = copy.deepcopy(plain)
+    share_random_weights(layer, plain)
+    layer.to(DEVICE)
+    shapes, points = torch.tensor([[4, 5], [1, 3], [2, 1]]), torch.rand(2, 25, 3, coordinates)
+    seen = []
+
+    def three_layers(module, inputs):
+        device = module.value_proj.weight.device
+        x, its_shapes, its_points = (x.to(device) for x in (*inputs, shapes, points))
+        with counting() as counts:
+            for _ in range(3):
+                x = module(x, spatial_shapes=its_shapes, reference_points=its_points)
+        seen.append(counts)
+        return x.cpu()
+
+    assert_same_values_and_gradients(layer, plain, [torch.randn(2, 25, 8)], three_layers)
+    assert seen[0].waits.total() == 1
+    assert ("grid_sampler_2d" in seen[0].launches) != deterministic
+
+
+def query_matching():
+    from mmdet.models.task_modules import HungarianAssigner
+    from mmengine.structures import InstanceData
+
+    assigner = HungarianAssigner(dict(type="mmdet.CrossEntropyLossCost"))
+    truth = InstanceData(labels=torch.tensor([0, 1]), masks=torch.eye(2).repeat(1, 6000))
+    return lambda masks: assigner.assign(InstanceData(masks=masks), truth).gt_inds.tolist()
+
+
+def test_queries_are_matched_in_float32():
+    """The costs' sums are over 100,000, which float16 cannot hold."""
+    logits = torch.tensor([[20.0, 40], [50, 50], [40, 20]]).repeat(1, 6000)
+    with torch.autocast("cpu", torch.float16):
+        assert query_matching()(logits.half()) == [2, 0, 1]
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_diverged_step_is_matched_somehow_so_that_it_can_be_skipped(value):
+    assert sorted(query_matching()(torch.full((3, 12000), value))) == [0, 1, 2]
 
 
 @stand_in_only

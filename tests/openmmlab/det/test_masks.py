@@ -28,6 +28,7 @@ BOXES = [
     [100, 100, 150, 150],
     [30.2, 30.2, 31.1, 30.9],
     [40.2, 10, 40.2, 80],
+    [10, 40.2, 80, 40.2],
 ]
 
 
@@ -48,6 +49,7 @@ def predict(head_class, threshold=0.5, rescale=True, activate_map=False, **optio
         {},
         dict(rescale=False),
         dict(threshold=0.2),
+        dict(threshold=0),
         dict(class_agnostic=True),
         dict(activate_map=True),
     ],

@@ -2,7 +2,9 @@ import pytest
 import torch
 
 from swin_dense.openmmlab.det.rcnn_heads import FastRoIExtractor, SingleRoIExtractor
+from swin_dense.ops.roi_align import readable
 from tests.openmmlab.agreement import assert_close, assert_same_values_and_gradients
+from tests.support.device import DEVICE, counting, on_device
 
 STRIDES = [4, 8, 16]
 
@@ -47,6 +49,35 @@ def test_equals_mmcv_in_values_and_gradients(layer, strides, scale):
 def test_levels_without_boxes_still_get_a_gradient(count):
     maps, rois = scene()
     assert_same_values_and_gradients(*extractors(), maps, lambda m, x: m(x, rois[:count]))
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("layer", [{}, dict(sampling_ratio=2, aligned=False)])
+@on_device
+def test_a_device_pools_without_waiting_or_else_without_atomic_sums(layer, deterministic):
+    maps, rois = scene()
+    fast, plain = extractors(**layer)
+    uploaded, seen = rois.to(DEVICE), []
+
+    def pool(extractor, levels):
+        if extractor is plain:
+            return plain(levels, rois)
+        levels = [level.to(DEVICE, memory_format=torch.channels_last) for level in levels]
+        with counting() as counts:
+            pooled = fast(levels, uploaded)
+        seen.append(counts)
+        return pooled.cpu()
+
+    torch.use_deterministic_algorithms(deterministic)
+    assert_same_values_and_gradients(fast, plain, maps, pool)
+    assert ("roi_align" in seen[0].launches) != deterministic
+    assert deterministic or not seen[0].waits
+
+
+def test_a_map_is_widened_once_and_again_if_it_changes():
+    level = torch.randn(1, 3, 4, 4).bfloat16()
+    assert readable(level) is readable(level)
+    assert torch.equal(readable(level.mul_(2)), level.float())
 
 
 def test_a_box_that_is_not_finite_gives_zeros():

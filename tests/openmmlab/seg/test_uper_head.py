@@ -1,5 +1,3 @@
-from contextlib import nullcontext
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,12 +6,12 @@ from hypothesis import strategies as st
 
 from swin_dense.openmmlab.seg.uper_head import FastUPerHead, UPerHead
 from swin_dense.ops import conv
-from swin_dense.ops.modes import cpu_as_accelerator
 from tests.openmmlab.agreement import (
     assert_close,
     assert_same_values_and_gradients,
     share_random_weights,
 )
+from tests.support.device import DEVICE, counting, on_device
 
 WIDTHS = [4, 6, 8, 10]
 
@@ -69,15 +67,33 @@ def test_training_equals_mmseg_and_keeps_the_same_statistics():
         assert_close(fast.state_dict()[name], value)
 
 
-@pytest.mark.parametrize("device", [nullcontext, cpu_as_accelerator])
-def test_trains_on_one_image_where_mmseg_cannot(device):
+def test_trains_on_one_image_where_mmseg_cannot():
     fast, plain = heads()
     maps = pyramid(1, 32, 32)
     with pytest.raises(ValueError, match="more than 1 value per channel"):
         plain(maps)
     plain.psp_modules[0][1].bn.eval()
-    with device():
-        assert_same_values_and_gradients(fast, plain, maps, lambda m, x: m(x), 1e-3)
+    assert_same_values_and_gradients(fast, plain, maps, lambda m, x: m(x), 1e-3)
+
+
+@on_device
+def test_another_device_gives_the_same_without_the_pooling_that_mps_refuses():
+    fast, plain = heads()
+    fast.to(DEVICE)
+
+    def run(head, maps):
+        return head([x.to(head.conv_seg.weight.device) for x in maps]).cpu()
+
+    with counting() as counts:
+        assert_same_values_and_gradients(fast, plain, pyramid(2, 128, 100), run, 2e-3)
+    assert counts.launches and not any("adaptive" in name for name in counts.launches)
+
+
+@pytest.mark.parametrize("meta", [{}, dict(pad_shape=(50, 70)), dict(img_shape=torch.Size([9, 9]))])
+def test_predictions_have_mmsegs_size_and_values(meta):
+    metas, maps = [dict(img_shape=(41, 63)) | meta], pyramid(2, 20, 27)
+    with torch.no_grad():
+        assert_close(*(head.eval().predict(maps, metas, None) for head in heads()))
 
 
 def test_runs_under_autocast():

@@ -1,7 +1,8 @@
 """NMS and soft-NMS, with the signatures of `mmcv._ext`.
 
 Both compare every pair of boxes. mmcv's `batched_nms` keeps classes or pyramid levels apart by
-moving each far along the diagonal, so on the CPU each such group is suppressed on its own.
+moving each far along the diagonal, so on the CPU each such group is suppressed on its own. Where a
+group is spread out, as proposals on a crowded image are, only neighbours are compared.
 """
 
 import numpy as np
@@ -11,7 +12,8 @@ from torch import Tensor
 from .modes import suits_cpu_form
 
 _LINEAR, _GAUSSIAN = 1, 2  # mmcv's soft-NMS methods; 0 is plain NMS
-_GROUP_FROM = 1000  # fewer boxes are done sooner in one call
+_FEW = 300  # boxes, which are done soonest by torchvision in one call
+_SPREAD_OUT = 1 / 8  # the share of all pairs below which it pays to compare only neighbours
 
 
 def _with_offset(boxes: Tensor, offset: int) -> Tensor:
@@ -38,10 +40,52 @@ def nms(boxes: Tensor, scores: Tensor, iou_threshold: float, offset: int) -> Ten
 
     boxes = _with_offset(boxes, offset)
     scores = scores.to(boxes.dtype)
-    if not suits_cpu_form(boxes) or len(boxes) < _GROUP_FROM:
+    if not suits_cpu_form(boxes) or len(boxes) < _FEW:
         return torchvision.ops.nms(boxes, scores, iou_threshold)
-    kept = [i[torchvision.ops.nms(boxes[i], scores[i], iou_threshold)] for i in _groups(boxes)]
+    kept = []
+    for group in _groups(boxes):
+        some, their_scores = boxes[group], scores[group].detach()
+        local = _among_neighbours(some.numpy(), their_scores.numpy(), iou_threshold)
+        if local is None:
+            local = torchvision.ops.nms(some, their_scores, iou_threshold)
+        kept.append(group[local])
     return _best_first(torch.cat(kept), scores)
+
+
+def _among_neighbours(boxes: np.ndarray, scores: np.ndarray, threshold: float) -> Tensor | None:
+    """The boxes that NMS keeps, or None if too many of them are neighbours.
+
+    Two boxes with an IoU over t share more than t of each one's width, and of its height. So the
+    right one starts within the first 1 - t of the left one.
+    """
+    count = len(boxes)
+    if count < _FEW:
+        return None
+    order = np.argsort(boxes[:, 0])
+    x1, y1, x2, y2 = np.ascontiguousarray(boxes[order].T)
+    slack = 1.001 - threshold  # a little more, against rounding
+    number = np.arange(count)
+    neighbours = (np.searchsorted(x1, x1 + slack * (x2 - x1), "right") - number - 1).clip(min=0)
+    if neighbours.sum() > _SPREAD_OUT * count * count / 2:
+        return None
+    starts = neighbours.cumsum() - neighbours
+    right = np.arange(neighbours.sum()) + (number + 1 - starts).repeat(neighbours)
+    reach = slack * (y2 - y1) / max(threshold, 1e-6)  # the other box is at most 1 / t as high
+    near = np.flatnonzero(np.abs(y1.take(right) - y1.repeat(neighbours)) <= reach.repeat(neighbours))
+    left, right = number.repeat(neighbours).take(near), right.take(near)
+    table = np.stack([x1, y1, x2, y2, (x2 - x1) * (y2 - y1)])
+    overlapping = _iou(table.take(left, 1), table.take(right, 1)).astype(np.float64) > threshold
+
+    by_score = np.argsort(-scores, kind="stable")
+    rank = np.argsort(by_score)[order]
+    left, right = rank[left[overlapping]], rank[right[overlapping]]
+    better, worse = np.minimum(left, right), np.maximum(left, right)
+    kept = np.ones(count, bool)
+    while True:  # each round settles one more link of the longest chain of overlaps
+        before, kept = kept, np.ones(count, bool)
+        kept[worse[before[better]]] = False
+        if np.array_equal(kept, before):
+            return torch.from_numpy(by_score[kept])
 
 
 def _best_of_each_group(scores: np.ndarray, group_of: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -143,7 +143,8 @@ class FastFCNMaskHead(FCNMaskHead):
         weight = self.upsample.weight.permute(2, 3, 1, 0).flatten(0, 2)
         bias, logits = self.upsample.bias.repeat(scale**2), []
         for some in x.permute(0, 2, 3, 1).split(_ROIS_IN_CACHE):
-            hidden = self.relu(linear(some.flatten(0, 2), weight, bias))
+            hidden = linear(some.flatten(0, 2), weight, bias)
+            hidden = hidden.relu() if hidden.requires_grad else hidden.relu_()  # it is a view
             logits.append(
                 linear(hidden.view(-1, last.in_channels), last.weight.flatten(1), last.bias)
             )
@@ -152,8 +153,8 @@ class FastFCNMaskHead(FCNMaskHead):
 
     def _has_plain_ending(self) -> bool:
         plain = (self.upsample_cfg, self.predictor_cfg) == (dict(type="deconv"), dict(type="Conv"))
-        layers = (self.upsample, self.conv_logits)
-        return plain and is_stock(layers[0], ConvTranspose2d) and is_stock(layers[1], Conv2d)
+        kinds = {self.upsample: ConvTranspose2d, self.relu: nn.ReLU, self.conv_logits: Conv2d}
+        return plain and all(is_stock(layer, kind) for layer, kind in kinds.items())
 
     def loss_and_target(
         self,

@@ -25,7 +25,7 @@ from .boxes import area, upload
 # Crowded images are handled a few objects at a time. An accelerator takes as many as fit in about
 # 1 GB, and the CPU as many as fit in its cache.
 _PAIRS_AT_ONCE, _PAIRS_IN_CACHE = 2**26, 2**17
-_MASK_PIXELS_AT_ONCE = 2**26
+_MASK_PIXELS_AT_ONCE, _MASK_PIXELS_IN_CACHE = 2**26, 2**20
 
 
 def pad_batch(rows: Sequence[Tensor]) -> Tensor:
@@ -231,12 +231,15 @@ class MaskTargets:
         self, boxes: Tensor, objects: Tensor, wanted: Tensor, pooling: Pooling
     ) -> Tensor:
         crops = boxes.new_zeros(*wanted.shape, 1, *pooling.output_size)
-        rois, numbers = F.pad(boxes, (1, 0)), objects.where(wanted, -1).numpy()
         for image, masks in enumerate(self._masks):
-            for number in set(numbers[image].tolist()) - {-1}:
-                slots = torch.from_numpy(np.flatnonzero(numbers[image] == number))
-                mask = torch.from_numpy(masks[number].astype(np.float32))[None, None]
-                crops[image, slots] = roi_align(mask, rois[image, slots], pooling)
+            slots = wanted[image].nonzero()[:, 0]
+            used, numbers = objects[image, slots].unique(return_inverse=True)
+            at_once = max(1, _MASK_PIXELS_IN_CACHE // (masks.shape[1] * masks.shape[2]))
+            rois = torch.cat([(numbers % at_once)[:, None], boxes[image, slots]], dim=1)
+            for first in range(0, len(used), at_once):
+                some = torch.from_numpy(masks[used[first : first + at_once].numpy()]).float()
+                own = numbers // at_once == first // at_once
+                crops[image, slots[own]] = roi_align(some[:, None], rois[own], pooling)
         return crops[:, :, 0]
 
 

@@ -31,6 +31,19 @@ def scattered_boxes(count, classes=5):
     return boxes, torch.randperm(count) / count, torch.randint(classes, (count,))
 
 
+@pytest.mark.parametrize("threshold", [0.0, 0.3, 0.5, 0.7])
+@pytest.mark.parametrize("whole", [False, True], ids=["floats", "ties"])
+def test_nms_among_neighbours_keeps_what_torchvision_keeps(threshold, whole):
+    torch.manual_seed(0)
+    corners = torch.rand(3000, 2) * torch.tensor([300, 12])
+    boxes, scores = torch.cat([corners, corners + torch.rand(3000, 2) * 12], 1), torch.rand(3000)
+    if whole:
+        boxes, scores = boxes.round(), scores.round(decimals=1)
+    assert nms._among_neighbours(boxes.numpy(), scores.numpy(), threshold) is not None
+    expected = torchvision.ops.nms(boxes, scores, threshold)
+    assert len(expected) < 2950 and torch.equal(nms.nms(boxes, scores, threshold, 0), expected)
+
+
 def soft_nms_by_the_paper(boxes, scores, method, offset):
     iou = torchvision.ops.box_iou(*[boxes + torch.tensor([0, 0, offset, offset])] * 2).tolist()
     waiting, kept = dict(enumerate(scores.tolist())), {}
@@ -119,7 +132,7 @@ def test_deformable_attention_and_its_gradients():
     from mmcv.ops import multi_scale_deform_attn as deform
 
     torch.manual_seed(0)
-    shapes, starts = torch.tensor([[4, 5], [1, 3], [2, 1]]), torch.tensor([0, 20, 23])
+    shapes = torch.tensor([[4, 5], [1, 3], [2, 1]])
     sizes = [(2, 25, 2, 4), (2, 70, 2, 3, 2, 2), (2, 70, 2, 3, 2)]
     # Many points lie outside the map, or between its last pixel and the zeros around it.
     value, *rest = inputs = [(torch.randn(size) + 0.5).requires_grad_() for size in sizes]

@@ -101,7 +101,7 @@ def test_no_image_sized_array_is_made():
 
 @pytest.mark.parametrize(
     "index",
-    [2, -1, slice(1, 4), [4, 0], torch.arange(6) % 2 == 0, torch.zeros(6, dtype=torch.bool)],
+    [2, -1, slice(1, 4), [4, 0], torch.arange(7) % 2 == 0, torch.zeros(7, dtype=torch.bool)],
 )
 def test_instances_can_be_indexed_and_joined(index):
     ours, theirs = predict(FastFCNMaskHead), predict(FCNMaskHead)

@@ -71,7 +71,9 @@ def _among_neighbours(boxes: np.ndarray, scores: np.ndarray, threshold: float) -
     starts = neighbours.cumsum() - neighbours
     right = np.arange(neighbours.sum()) + (number + 1 - starts).repeat(neighbours)
     reach = slack * (y2 - y1) / max(threshold, 1e-6)  # the other box is at most 1 / t as high
-    near = np.flatnonzero(np.abs(y1.take(right) - y1.repeat(neighbours)) <= reach.repeat(neighbours))
+    near = np.flatnonzero(
+        np.abs(y1.take(right) - y1.repeat(neighbours)) <= reach.repeat(neighbours)
+    )
     left, right = number.repeat(neighbours).take(near), right.take(near)
     table = np.stack([x1, y1, x2, y2, (x2 - x1) * (y2 - y1)])
     overlapping = _iou(table.take(left, 1), table.take(right, 1)).astype(np.float64) > threshold

@@ -51,6 +51,34 @@ def decode_boxes_in_float32() -> None:
 
 
 @repair
+def predict_from_queries_in_float32() -> None:
+    """Without this, DINO rounds its boxes and scores, and Sparse R-CNN its scores."""
+    from mmdet.models.dense_heads import DeformableDETRHead, DETRHead
+    from mmdet.models.roi_heads import DIIHead
+
+    def outside_autocast(forward: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(forward)
+        def exact(self: Any, *args: Any, **kwargs: Any) -> Any:
+            weight = next(self.parameters())
+            with without_autocast(weight):
+                call = _in_float32(forward) if weight.dtype == torch.float32 else forward
+                return call(self, *args, **kwargs)
+
+        return exact
+
+    for head in (DETRHead, DeformableDETRHead):  # each is a few small layers
+        head.forward = outside_autocast(head.forward)
+    upstream = DIIHead.forward
+
+    @wraps(upstream)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> tuple:
+        logits, deltas, *features = upstream(self, *args, **kwargs)
+        return _widened(logits), _widened(deltas), *features
+
+    DIIHead.forward = forward
+
+
+@repair
 def pool_rois_in_float32() -> None:
     """Without this, SingleRoIExtractor rounds the RoIs to the features' dtype."""
     from mmdet.models.roi_heads import SingleRoIExtractor

@@ -42,7 +42,7 @@ def paste_masks(
         owners, x, y = _edges(
             columns[some], origin[some], cell[some], first[some], last[some], threshold
         )
-        # Two edges in one place cancel: a run without a pixel, or one that goes on in the next column.
+        # Two edges in one place cancel: a run has no pixel, or goes on in the next column.
         pixels = height * width
         edges, times = np.unique(owners * (pixels + 1) + x * height + y, return_counts=True)
         owners, edges = np.divmod(edges[times % 2 == 1], pixels + 1)

@@ -107,7 +107,7 @@ def provide_deformable_attention() -> None:
 
 @repair
 def read_deformable_shapes_once() -> None:
-    """Without this, each layer of deformable attention makes the host wait twice for its levels' sizes."""
+    """Without this, the host waits twice for the levels' sizes in each deformable layer."""
     if has_compiled_ops():
         return
     layer = importlib.import_module("mmcv.ops").MultiScaleDeformableAttention
@@ -121,7 +121,7 @@ def read_deformable_shapes_once() -> None:
         if shapes not in on_host:  # all layers of a model get the same tensor
             on_host[shapes] = shapes.cpu()
         if points.shape[-1] == 2:
-            # mmcv divides a point's offsets by the sizes, on the device. It scales those of a box by
+            # mmcv divides a point's offsets by the sizes, on the device. It scales a box's by
             # its sides instead, and a box with these sides gives the same result.
             sides = (2 * self.num_points / shapes.flip(1)).expand(*points.shape[:2], -1, -1)
             points = torch.cat([points.expand_as(sides), sides], dim=-1)

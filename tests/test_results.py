@@ -3,9 +3,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import supervision
+from pycocotools import mask as coco_mask
 
 from swin_dense.errors import ConfigError
+from swin_dense.images import rle
 from swin_dense.images.colours import colour_of
+from swin_dense.images.drawing import draw_instances
 from swin_dense.tasks.classification.result import Classification
 from swin_dense.tasks.segmentation.result import Segmentation
 from tests.inference.perfect import CLASSES, PerfectModel, scene
@@ -91,3 +94,36 @@ def test_supervision_gets_the_same_objects():
     painted = supervision.MaskAnnotator().annotate(GREY.copy(), theirs)
     assert np.array_equal((painted != 90).any(axis=2), scene(300, 400).any(axis=2))
     assert len(found[:0].to_supervision()) == 0
+
+
+def test_overlapping_masks_tint_the_photo_once():
+    disc = objects()[[2] * 20]
+    once, stacked = (
+        np.array(draw_instances(GREY, x.boxes, x.labels, ["", ""], masks=x.masks))
+        for x in (disc[0], disc)
+    )
+    assert tinted(stacked[95, 110], 0) and np.array_equal(stacked[95, 110], once[95, 110])
+
+
+def test_polygons_fill_to_the_masks_and_crops_are_the_boxes():
+    found = replace(objects(), image=scene(300, 400))
+    assert [len(parts) for parts in found.polygons()] == [1, 2, 1, 1]
+    for index, parts in enumerate(found.polygons()):
+        rles = coco_mask.frPyObjects([part.ravel().tolist() for part in parts], 300, 400)
+        assert coco_mask.iou([coco_mask.merge(rles)], [found.masks[index]], [0]) >= 0.98
+    empty = replace(found[0], masks=[rle.encode(np.zeros((300, 400), bool))])
+    assert empty.polygons() == [[]]
+    (corners,) = replace(found, masks=None).polygons()[3]
+    assert corners.tolist() == [[20, 85], [45, 85], [45, 105], [20, 105]]
+    assert np.array_equal(found.crops()[3], found.image[85:105, 20:45])
+    assert np.array_equal(found.crops(margin=25)[3], found.image[60:130, :70])
+
+
+def test_supervision_gets_a_mask_for_each_class():
+    labels = np.where(scene().any(axis=2), scene()[..., 1] // 100, 255).astype(np.uint8)
+    regions = Segmentation(label_map=labels, class_names=CLASSES, height=120, width=160)
+    theirs = regions.to_supervision()
+    assert tuple(theirs["class_name"]) == CLASSES
+    assert np.array_equal(theirs.mask, [labels == label for label in theirs.class_id])
+    assert theirs.xyxy[2].tolist() == [90, 15, 150, 55]
+    assert len(replace(regions, label_map=np.full_like(labels, 255)).to_supervision()) == 0

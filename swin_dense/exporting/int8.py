@@ -26,8 +26,7 @@ from ..config.files import load_config
 from ..config.stored import stored_test_config
 from ..config.walk import innermost_dataset
 from ..data.description import spread
-from ..data.folder import Folder
-from ..data.inspection import inspect_dataset
+from ..data.inspection import inspect_datasets
 from ..errors import DataError
 from ..evaluation.loop import predictions
 from ..evaluation.scores import plain_scores
@@ -117,7 +116,7 @@ def _backbone_images(options: EvaluateOptions, folder: str) -> list[list[Any]]:
     """Of train and val. Any dataset will do, whatever its task and classes."""
     splits = "train", "val"
     if options.data:
-        dataset, _ = inspect_dataset(Folder(options.data, Path(folder)), stuff_classes=None)
+        dataset = inspect_datasets([options.data], Path(folder), stuff_classes=None).dataset
         chosen = (spread(dataset.splits().get(name, []), CALIBRATION_IMAGES) for name in splits)
         if all(images := [[sample.image for sample in samples] for samples in chosen]):
             return images

@@ -83,10 +83,6 @@ def read_with_nodata(
     return image if channels is None else match_channels(image, channels, path), nodata
 
 
-def from_pillow(image: Image.Image) -> np.ndarray:
-    return from_pillow_with_nodata(image)[0]  # TRANSITIONAL
-
-
 def from_pillow_with_nodata(image: Image.Image) -> tuple[np.ndarray, np.ndarray | None]:
     """What `read_with_nodata` gives, for an image that is already open."""
     with naming_faults(Path(getattr(image, "filename", "") or "The image")):

@@ -11,7 +11,13 @@ import numpy as np
 from PIL import Image
 
 from ..errors import DataError
-from ..images import MAX_CHANNELS, from_pillow, match_channels, read_with_nodata, split_nodata
+from ..images import (
+    MAX_CHANNELS,
+    from_pillow_with_nodata,
+    match_channels,
+    read_with_nodata,
+    split_nodata,
+)
 from ..images.rasters import open_raster
 from .input_files import find_inputs
 from .video import frames_of, is_video
@@ -86,7 +92,6 @@ def as_input(image: ImageSource) -> Input:
 def open_image(item: Input, model: "Model") -> OpenImage:
     """Decode an image, unless it is a raster, whose rows are read on demand."""
     source, name = item.image, item.name
-    nodata = None
     if _is_path(source):
         path = Path(source)
         if path.is_dir() or is_video(path):
@@ -98,11 +103,11 @@ def open_image(item: Input, model: "Model") -> OpenImage:
                 lambda rows: _fit_to_model(*raster.read(rows, model.channels), name, model),
                 origin,
             )
-        pixels, nodata = read_with_nodata(path)
+        pixels, nodata = read_with_nodata(path, model.channels)
     elif isinstance(source, _BYTES):
         pixels, nodata = _from_bytes(source, name, model)
     elif isinstance(source, Image.Image):
-        pixels = from_pillow(source)
+        pixels, nodata = from_pillow_with_nodata(source)
     elif isinstance(source, np.ndarray):
         pixels, nodata = _from_array(source, model.pixel_type)
     elif hasattr(source, "detach"):
@@ -151,7 +156,7 @@ def _from_bytes(content: Any, name: str, model: "Model") -> Pixels:
         try:
             if raster := open_raster(path):
                 return raster.read(slice(0, raster.size[0]), model.channels)
-            return read_with_nodata(path)
+            return read_with_nodata(path, model.channels)
         except DataError as error:
             raise DataError(str(error).replace(str(path), name)) from None
 

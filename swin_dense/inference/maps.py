@@ -73,8 +73,9 @@ def _place_on_earth(outlines: list[Shape], raster: Raster) -> Iterator[Shape]:
     shapes = shapely.transform(shapely.segmentize(outlines, _LONGEST_EDGE), to_degrees)
     for outline, shape in zip(outlines, shapes, strict=True):
         west, _, east, _ = shape.bounds
-        if east - west > 90 or west < -180 or east > 180:
-            # With a point on each pixel, a step of over 180 degrees can only be a wrap.
+        if east - west > 1 or west < -180 or east > 180:
+            # Edges curve most near a pole. With a point on each pixel they follow the curve, and a
+            # step of over 180 degrees can only be a wrap.
             parts = shapely.get_parts(shapely.transform(shapely.segmentize(outline, 1), to_degrees))
             shape = _union([_cut_at_antimeridian(part) for part in parts])
         yield shape

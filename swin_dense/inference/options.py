@@ -12,7 +12,7 @@ from ..errors import ConfigError
 from ..messages import option
 from ..options import COUNT, DEVICE, PATH, SOURCE, Kind, Options, one_of, setting, switch
 
-DATASET_FORMATS = ("coco", "yolo", "labelme")
+DATASET_FORMATS = ("coco", "yolo", "labelme", "label-studio")
 PER_CLASS = "per-class"
 
 

@@ -206,8 +206,7 @@ class OutputFolder:
         entry = self._task.save_labels(result, name, self._own, raster)
         if self._dataset:
             entry["image"] = self._copy_image(f"{self._dataset.image_folder}/{name}", result.image)
-            if self._task.finds_objects:
-                self._dataset.add(PurePosixPath(entry["image"]), result)
+            self._dataset.add(PurePosixPath(entry["image"]), result)
         elif self._format and raster:
             from .maps import write_geojson
 

@@ -92,39 +92,43 @@ def _frames_in_order(path: Path, stream: Any) -> Iterator[tuple[float | None, An
     # Not the codec's frame threads: they report a fault some packets late, and lose good frames.
     stream.thread_type = "SLICE"
     lost: list[float] = []  # a heap of times, since packets are not in the order of display
-    ends: dict[Any, float] = defaultdict(float)  # of each stream, in seconds
+    ends: dict[int, float] = defaultdict(float)  # of each stream, in seconds
     packets = 0
     for packet in stream.container.demux():
         stamp = packet.dts if packet.pts is None else packet.pts
-        time = None if stamp is None else float(stamp * packet.time_base)
-        if time is not None:
-            end = time + float((packet.duration or 0) * packet.time_base)
-            ends[packet.stream.index] = max(ends[packet.stream.index], end)
+        time = ends[packet.stream.index] if stamp is None else float(stamp * packet.time_base)
+        end = time + float((packet.duration or 0) * (packet.time_base or 0))
+        ends[packet.stream.index] = max(ends[packet.stream.index], end)
         if packet.stream.index != stream.index:
             continue
         packets += packet.size > 0
         try:
             frames = packet.decode()
         except av.FFmpegError:
-            heappush(lost, ends[stream.index] if time is None else time)
+            heappush(lost, time)
             continue
         for frame in frames:
             while lost and (frame.time is None or lost[0] < frame.time):
                 yield heappop(lost), None
             yield frame.time, frame
     yield from ((time, None) for time in sorted(lost))
+    _require_whole(path, stream, packets, ends)
 
-    frame_time = 1 / _rate(stream)
-    if stream.frames:  # MP4 and AVI count them, but an edit list may leave some out
-        stated, end, slack = (stream.duration or 0) * stream.time_base, ends[stream.index], 0.5
-        if stream.container.format.name == "avi":  # whose duration FFmpeg fits to a cut file
-            stated = stream.frames * stream.time_base
-        stated *= packets < stream.frames
-    else:  # the sound may go on after the last frame
-        stated, end, slack = (stream.container.duration or 0) / 1e6, max([0, *ends.values()]), 2.5
-    if ends and 0 < end < stated - slack * frame_time:
+
+def _require_whole(path: Path, stream: Any, packets: int, ends: dict[int, float]) -> None:
+    """Compare where the packets end with the length that the file states."""
+    if not stream.frames:  # the file's length is that of its longest stream, which may be sound
+        stated, end = (stream.container.duration or 0) / 1e6, max(ends.values(), default=0)
+        slack = 2.5
+    elif packets < stream.frames:  # which is no proof yet: an edit list may leave frames out
+        is_avi = stream.container.format.name == "avi"  # whose duration FFmpeg fits to a cut file
+        stated = float((stream.frames if is_avi else stream.duration or 0) * stream.time_base)
+        end, slack = ends[stream.index], 0.5
+    else:
+        return
+    if 0 < end < stated - slack / _rate(stream):
         raise DataError(
-            f"{path} is cut off: it ends after {end:.2f} of its {float(stated):.2f} seconds. "
+            f"{path} is cut off: it ends after {end:.2f} of its {stated:.2f} seconds. "
             "Copy it again."
         )
 

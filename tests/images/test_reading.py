@@ -7,7 +7,13 @@ import tifffile
 from PIL import Image, ImageOps
 
 from swin_dense.errors import DataError
-from swin_dense.images import from_pillow, match_channels, read_image, read_with_nodata, rle
+from swin_dense.images import (
+    from_pillow_with_nodata,
+    match_channels,
+    read_image,
+    read_with_nodata,
+    rle,
+)
 from swin_dense.images.orientation import turn_points
 from swin_dense.images.probing import probe_image
 
@@ -32,7 +38,7 @@ def test_content_decides_the_format(tmp_path, kind, mode):
     path = tmp_path / "image.jpg"
     Image.fromarray(PHOTO).convert(mode).save(path, kind)
     assert np.array_equal(read_image(path, 3), Image.open(path).convert("RGB"))
-    assert np.array_equal(read_image(path), from_pillow(Image.open(path)))
+    assert np.array_equal(read_image(path), from_pillow_with_nodata(Image.open(path))[0])
     assert_probe_agrees(path)
 
 

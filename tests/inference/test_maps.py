@@ -122,6 +122,41 @@ def test_a_raster_past_the_limit_is_read_and_written_by_windows(predict, perfect
     assert not Path("out/labels/map.png").exists()
 
 
+@pytest.mark.parametrize(
+    ("epsg", "longitude", "latitude", "pixel"),
+    [
+        (3338, 180, 52, 30),
+        (3857, 180, -17, 30),
+        (3413, 180, 71, 30),
+        (4326, 180, -17, 1e-4),
+        (4326, 200, -17, 1e-4),  # longitudes from 0 to 360
+        (3413, 0, 90, 30),  # the ring goes round the pole
+        (3031, 0, -90, 30),
+    ],
+)
+def test_geojson_stays_between_the_antimeridians(predict, epsg, longitude, latitude, pixel):
+    crs = rasterio.CRS.from_epsg(epsg)
+    (x,), (y,) = warp.transform("EPSG:4326", crs, [longitude], [latitude])
+    transform = Affine(pixel, 0, x - 40.3 * pixel, 0, -pixel, y + 35.1 * pixel)  # the ring's centre
+    write_map(scene(), crs=crs, transform=transform)
+    predict("map.tif", "--save-labels", "geojson")
+    ys, xs = np.mgrid[:120, :160].reshape(2, -1) + 0.5
+    longitudes, latitudes = map(np.array, warp.transform(crs, "EPSG:4326", *transform @ (xs, ys)))
+    found = json.loads(Path("out/labels/map.geojson").read_bytes())["features"]
+    for one, feature in zip(Predictor("perfect")(scene()), found, strict=True):
+        shape = shapely.geometry.shape(feature["geometry"])
+        assert shape.is_valid and -180 <= shape.bounds[0] < shape.bounds[2] <= 180
+        assert all(part.exterior.is_ccw for part in shapely.get_parts(shape))
+        inside = shapely.contains_xy(shape, (longitudes + 180) % 360 - 180, latitudes)
+        assert np.array_equal(inside.reshape(120, 160), one.mask(0))
+
+
+@pytest.mark.parametrize("crs", ["IAU_2015:49910", 'LOCAL_CS["site",UNIT["metre",1]]', "EPSG:4326"])
+def test_geojson_is_refused_for_a_place_that_is_not_on_earth(predict, crs):
+    write_map(scene(), crs=crs)  # Mars, a building site, and metres that are called degrees
+    assert "no longitudes" in predict("map.tif", "--save-labels", "geojson", ok=False)
+
+
 def test_geojson_is_refused_for_an_image_with_no_place(predict):
     write_map(scene(), crs=None)
     Image.fromarray(scene()).save("photo.png")

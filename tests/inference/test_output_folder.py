@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
+from swin_dense.inference.output_folder import OutputFolder
 from tests.inference.perfect import scene
 
 
@@ -61,3 +62,37 @@ def test_a_failed_write_leaves_whole_json_and_a_short_message(predict, perfect):
     assert "Cannot write out/predictions.json" in printed
     assert [entry["file"] for entry in found["images"]] == ["a.png"] and not found["complete"]
     predict("a.png", "b.png")
+
+
+def test_earlier_results_stay_until_there_is_a_new_one(predict):
+    Path("bad.png").write_text("no image")
+    assert "out is as it was" in predict("bad.png", ok=False) and not Path("out").exists()
+    predict("a.png")
+    before = {name: Path("out", name).read_bytes() for name in files_in("out")}
+    predict("bad.png", ok=False)
+    predict("a.png", "--classes", "dog", ok=False)
+    assert before == {name: Path("out", name).read_bytes() for name in files_in("out")}
+
+
+def test_a_second_run_on_the_folder_is_refused(predict, perfect, monkeypatch):
+    run, second = perfect.run, []
+
+    def start_another(*args):
+        if len(perfect.batches) == 1:
+            monkeypatch.setattr(perfect, "run", run)
+            second.append(predict("b.png", ok=False))
+        return run(*args)
+
+    monkeypatch.setattr(perfect, "run", start_another)
+    predict("a.png", "b.png")
+    found = json.loads(Path("out/predictions.json").read_bytes())
+    assert "Another run is writing to out" in second[0]
+    assert len(found["images"]) == 2 and found["complete"]
+
+
+def test_a_killed_runs_folder_is_used_again(predict, perfect, monkeypatch):
+    monkeypatch.setattr(OutputFolder, "_close", lambda *_: None)
+    predict("a.png")
+    assert not json.loads(Path("out/predictions.json").read_bytes())["complete"]
+    predict("b.png", "--no-pictures")
+    assert files_in("out") == {"predictions.json", "labels/b.png"}

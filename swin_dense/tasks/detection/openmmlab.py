@@ -92,7 +92,7 @@ class OpenMMLabDetection(DetectionTask, OpenMMLabTask):
     def evaluator_for(self, cfg: Config, old: Any, data: Prepared, split: PreparedSplit) -> Any:
         metric = next((m for m in nodes(old) if type_name(m) == self.metric), {})
         metric = {**metric, "type": self.metric, "ann_file": str(split.file)}
-        with_masks = predicts_masks(cfg) and (data.has_masks or not split.labelled)
+        with_masks = predicts_masks(cfg) and (split.has_masks or not split.labelled)
         metric["metric"] = ["bbox", "segm"] if with_masks else ["bbox"]
         if not split.labelled:
             metric.update(format_only=True, outfile_prefix=str(Path(cfg.work_dir, split.name)))

@@ -67,10 +67,12 @@ class SegmentationTask(Task):
     def save_labels(
         self, result: Segmentation, name: str, own: OwnFiles, raster: Raster | None
     ) -> dict[str, str]:
+        from ..label_formats import save_label_map
+
         png, tiff = (pattern.format(name) for pattern in self.label_files)
         if fits := result.label_map.size <= MAX_PIXELS:
             with own.writing(png) as partial:
-                result.label_image().save(partial, "PNG")
+                save_label_map(result.label_image(), partial)
         if fits and not raster:
             return {"label_map": png}
         from .maps import write_geotiff
@@ -80,9 +82,10 @@ class SegmentationTask(Task):
         return {"label_map": tiff}
 
     def dataset_writer(self, kind: str, own: OwnFiles, names: Sequence[str]) -> Any:
-        from ..label_formats import LabelWriter
+        from ..label_formats import LabelStudioWriter, LabelWriter
 
-        return LabelWriter(own, names)  # `save_labels` writes the label maps, in any format
+        # For the other tools, the label maps that `save_labels` writes are the labels.
+        return (LabelStudioWriter if kind == "label-studio" else LabelWriter)(own, names)
 
     def map_features(self, result: Segmentation) -> Iterator[Feature]:
         from .maps import trace_regions

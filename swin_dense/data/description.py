@@ -14,6 +14,7 @@ from ..images.rle import Rle
 from ..messages import on_command_line, option
 
 DETECTION, SEGMENTATION, CLASSIFICATION = "detection", "segmentation", "classification"
+PANOPTIC = "panoptic"
 TRAIN, VAL, TEST = "train", "val", "test"
 IGNORED_LABEL = "__ignore__"
 
@@ -127,6 +128,7 @@ class Dataset:
     task: str  # what its labels were made for
     samples: list[Sample]
     classes: list[str] = field(default_factory=list)
+    stuff_classes: list[str] = field(default_factory=list)  # panoptic only: the last of `classes`
     class_list: list[ClassEntry] = field(default_factory=list)  # for masks
     category_ids: dict[str, dict[str, int]] = field(default_factory=dict)  # split: name: id
     has_masks: bool = False

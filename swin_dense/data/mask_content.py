@@ -1,4 +1,4 @@
-"""What is in a label image: its values, whether it looks like one, and whether its edges blur."""
+"""What is in a label image: its values, whether they number objects, and whether its edges blur."""
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
@@ -9,10 +9,9 @@ import numpy as np
 
 from ..errors import DataError
 from ..images.reading import Stored, decode
-from .description import MAX_IMAGE_PIXELS, spread
+from .description import MAX_IMAGE_PIXELS
 
 GREY = 0x010101
-MASK, PHOTO, BLANK, UNCLEAR = "mask", "photo", "blank", "unclear"
 NO_VALUE = -1  # what NaN, and a negative no-data value, read as
 
 _MOST_VALUES = 1024
@@ -27,13 +26,6 @@ class MaskContent:
     colours: dict[int, int] | None  # pixels for each 0xRRGGBB; None for more than 8 bits
     palette: dict[int, int]  # the colour of each index in use
     nodata: float | None = None  # the value that the file's tag declares as no label
-
-
-@dataclass(frozen=True)
-class Look:
-    kind: str  # MASK, PHOTO, BLANK or UNCLEAR
-    size: tuple[int, ...] = ()
-    channels: int = 0  # as stored
 
 
 @dataclass(frozen=True)
@@ -110,47 +102,6 @@ def read_mask_content(
     for index, count in counts.items():
         colours[palette[index]] += count
     return MaskContent(size, orientation, counts, colours, palette, stored.nodata_value)
-
-
-def look_at_some(paths: Sequence[Path]) -> Look:
-    """A mask's look only if a few of the files, blank ones aside, all have it."""
-    found = Look(UNCLEAR)
-    for look in map(look_at, spread(paths, 6)):
-        if look.kind not in (MASK, BLANK):
-            return look
-        found = found if found.kind == MASK else look
-    return found
-
-
-def look_at(path: Path) -> Look:
-    try:
-        stored = decode(path, MAX_IMAGE_PIXELS)
-    except DataError:
-        return Look(UNCLEAR)
-    height, width, channels = stored.pixels.shape
-    return Look(_kind(stored, is_jpeg(path)), (min(height, width), max(height, width)), channels)
-
-
-def _kind(stored: Stored, lossy: bool) -> str:
-    """A mask is even areas, or little but black and white."""
-    step = -(-len(stored.pixels) // 128)  # pairs of rows, from all over the image
-    rows, below = (_colours(stored, slice(start, None, step)) for start in (0, 1))
-    rows, below = rows[: len(below)], below.astype(rows.dtype)
-    even = ((rows[:, 1:] == rows[:, :-1]) & (rows[:, 1:] == below[:, 1:])).all(axis=2)
-    if not even.size:
-        return UNCLEAR
-    values = np.nan_to_num(rows[:, 1:]) @ np.array([65536.0, 256.0, 1.0])[-rows.shape[2] :]
-    found, counts = np.unique(values, return_counts=True)
-    if len(found) == 1:
-        return BLANK
-    rest = values != found[counts.argmax()]  # a photo may have an even background too
-    few_areas = len(found) <= 16 or (len(found) <= _MOST_VALUES and even[rest].mean() > 0.5)
-    levels = np.nan_to_num(rows.max(axis=2) / max(float(np.nanmax(rows, initial=0)), 1e-9))
-    bright, between = (levels > 0.875).mean(), (np.abs(levels - 0.5) <= 0.375).mean()
-    grey = float(np.ptp(rows, axis=2).mean()) < 4
-    if (few_areas and not lossy) or (grey and between < min(0.2, 2 * bright)):
-        return MASK
-    return PHOTO if even.mean() < 0.5 else UNCLEAR
 
 
 def find_two_tones(paths: Sequence[Path]) -> TwoTone | None:
@@ -248,9 +199,9 @@ def _some_pixels(paths: Sequence[Path]) -> list[np.ndarray]:
     return [mask if mask.shape[2] == 3 else mask[..., [0, 0, 0]] for mask in masks]
 
 
-def _colours(stored: Stored, rows: slice = slice(None)) -> np.ndarray:
+def _colours(stored: Stored) -> np.ndarray:
     """HxWx1 or HxWx3, as a viewer shows them."""
-    pixels = stored.pixels[rows]
+    pixels = stored.pixels
     if stored.palette is not None:
         return stored.palette[pixels[..., 0]]
     return pixels[..., : 3 if pixels.shape[2] >= 3 else 1]

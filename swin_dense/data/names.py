@@ -3,7 +3,6 @@
 import re
 import unicodedata
 from functools import lru_cache
-from os.path import commonprefix
 
 from .description import TEST, TRAIN, VAL
 
@@ -20,7 +19,7 @@ _SPLIT_WORDS = {
 _IMAGE_WORDS = frozenset({"image", "images", "img", "imgs", "jpegimages", "photos", "frames"})
 _LABEL_WORDS = frozenset(
     {"label", "labels", "mask", "masks", "annotation", "annotations", "ann", "anns", "annot", "gt"}
-    | {"groundtruth", "truth", "trainannot", "valannot", "testannot", "trimaps"}
+    | {"groundtruth", "truth", "trainannot", "valannot", "testannot", "trimaps", "instances"}
     | {"segmentationclass", "segmentationobject", "segmentation", "segmentations", "seg"}
 )
 _PICTURE_WORDS = frozenset(
@@ -88,12 +87,6 @@ def is_total(name: str) -> bool:
 def is_background_marker(name: str) -> bool:
     """The placeholder that LabelMe and older detectors list ahead of the real classes."""
     return name in ("_background_", "__background__")
-
-
-def shared_ends(names: list[str]) -> tuple[str, str]:
-    """What all of `names` begin with, and what they end with."""
-    start, end = map(commonprefix, (names, [name[::-1] for name in names]))
-    return start, end[::-1]
 
 
 def fold(name: str) -> str:

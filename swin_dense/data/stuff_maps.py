@@ -16,10 +16,9 @@ from ..errors import DataError
 from ..images import rle
 from ..outputs import atomic_path
 from .description import COCO_STUFF_CLASSES
-from .formats.faults import MALFORMED
 from .label_maps import IGNORE
 from .parallel import in_threads
-from .text import numbers, read_json
+from .text import MALFORMED, numbers, read_json
 
 _OTHER = COCO_STUFF_CLASSES  # the last category, which covers the things and all that has no label
 

@@ -1,8 +1,13 @@
 """Opening label files, with errors that name the file and the place."""
 
+import csv
+import io
 import json
 import math
 import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -10,6 +15,16 @@ from xml.etree import ElementTree
 import yaml
 
 from ..errors import DataError
+from .names import fold
+
+Columns = dict[str, int]  # a field's name: its place in a row
+
+# What code that walks a parsed file raises where the file is not as its format says.
+MALFORMED = (KeyError, TypeError, ValueError, AttributeError, IndexError, OverflowError)
+
+
+def cause_of(error: Exception) -> str:
+    return f"{error} is missing" if isinstance(error, KeyError) else str(error)
 
 
 def read_bytes(path: Path) -> bytes:
@@ -72,6 +87,53 @@ def read_yaml(path: Path) -> Any:
     except (yaml.YAMLError, RecursionError) as error:
         cause = " ".join(str(error).replace('in "<byte string>", ', "at ").split())
         raise DataError(f"{path} is not valid YAML ({cause}). Fix it.") from None
+
+
+@dataclass(frozen=True)
+class Table:
+    """A CSV file as spreadsheets save it: with any separator, and remarks above the headings."""
+
+    file: Path
+    separator: str
+    start: int  # how many rows lie above the data
+    columns: Columns
+    others: tuple[str, ...] = ()  # the headings of the remaining columns
+
+    def rows(self) -> Iterator[tuple[int, dict[str, str]]]:
+        """Each row's number and fields, without empty rows and repeated headings."""
+        rows = list(split_rows(read_text(self.file), self.separator))
+        for position, cells in enumerate(rows[self.start :], self.start + 1):
+            if any(cells) and not (self.start and cells == rows[self.start - 1]):
+                if self.separator == ";":  # as where the comma is the decimal mark
+                    cells = [re.sub(r"^(-?\d+),(\d+)$", r"\1.\2", cell) for cell in cells]
+                yield position, {key: "".join(cells[i : i + 1]) for key, i in self.columns.items()}
+
+
+def find_table(
+    file: Path,
+    by_headings: Callable[[list[str]], Columns],
+    by_first_row: Callable[[list[str]], Columns] = lambda cells: {},
+) -> Table | None:
+    """`by_headings` gets each row in lower case, without units, spaces and punctuation."""
+    text = read_start(file, 1 << 14).replace("\0", "").lstrip("\ufffd")  # UTF-16 is refused later
+    for separator in ",;\t|":
+        above = 0  # the most cells in a row so far: a title has one or two
+        for position, cells in enumerate(islice(split_rows(text, separator), 20)):
+            if columns := by_headings([re.sub(r"\(.*\)|[\W_]", "", fold(cell)) for cell in cells]):
+                others = (cell for at, cell in enumerate(cells) if at not in columns.values())
+                return Table(file, separator, position + 1, columns, tuple(filter(None, others)))
+            if above < 3 and (columns := by_first_row(cells)):
+                return Table(file, separator, position, columns)
+            above = max(above, sum(map(bool, cells)))
+    return None
+
+
+def split_rows(text: str, separator: str) -> Iterator[list[str]]:
+    rows = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    try:
+        yield from ([cell.strip() for cell in row] for row in rows)
+    except csv.Error as error:
+        raise ValueError(str(error)) from None
 
 
 def number(value: Any) -> float:

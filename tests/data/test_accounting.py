@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from swin_dense.data import prepare
+from tests.data.exports import read
 from tests.data.layouts import (
     binary,
     blurred,
@@ -44,14 +44,25 @@ def assert_each_image_has_its_mask(root, **options):
         ("01/t00{n}.tif", "01_GT/SEG/man_seg00{n}.tif"),
         ("images/{n}a.png", "masks/{n}b.png"),
         ("{n}_sat.jpg", "{n}_mask.png"),
-        ("Bilder/b{n}.jpg", "Masken/b{n}.png"),
-        ("p{n}.jpg", "p{n}.png"),
+        ("img_cat_{n}.jpg", "mask_cat_{n}.png"),
         ("case{n}/scan{n}.png", "case{n}/mask.png"),
     ],
 )
-@pytest.mark.parametrize("picture", [photo, drawing])
-def test_masks_pair_by_any_prefix_or_suffix(tmp_path, image, mask, picture):
-    assert_each_image_has_its_mask(lay_out(tmp_path, {image: picture, mask: binary}))
+def test_masks_pair_by_a_shared_name_or_number(tmp_path, image, mask):
+    assert_each_image_has_its_mask(lay_out(tmp_path, {image: photo, mask: binary}))
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("Bilder/b{n}.jpg", "Masken/b{n}.png"),
+        ("{split}/rgb/{n}.png", "{split}/truthmap/{n}.png"),
+        ("p{n}.jpg", "p{n}.png"),
+    ],
+)
+def test_masks_without_a_usual_name_are_asked_for(tmp_path, image, mask):
+    root = lay_out(tmp_path, {image: photo, mask: binary})
+    assert_each_image_has_its_mask(root, **offered(check(root))[0])
 
 
 @pytest.mark.parametrize(
@@ -64,12 +75,12 @@ def test_masks_pair_by_any_prefix_or_suffix(tmp_path, image, mask, picture):
         ),
         ("{split}/images/{n}.jpg", "{split}/manual/{n}.png", "{split}/mask/{n}_mask.png"),
         ("Eye_{n}L.jpg", "Eye_{n}L_1stHO.png", "Eye_{n}L_2ndHO.png"),
-        ("images/{n}.jpg", "masks/car/{n}.png", "masks/road/{n}.png"),
+        ("images/{n}.jpg", "labels/{n}.png", "masks/{n}.png"),
     ],
 )
 def test_two_sets_of_masks_stop(tmp_path, image, right, other):
     root = lay_out(tmp_path, {image: photo, right: binary, other: disc})
-    first, second = offered(check(root))
+    first, *_, second = offered(check(root))
     assert_each_image_has_its_mask(root, **first)
     assert all(np.array_equal(each, disc(0) > 0) for each in label_maps(root, **second)[1].values())
 
@@ -97,7 +108,7 @@ def test_images_and_labels_need_no_common_folder(tmp_path):
 @pytest.mark.parametrize(
     ("files", "named", "images"),
     [
-        (IMAGES | {"a.json": coco(range(3))}, "3 unlabelled images, such as p3.jpg", [3]),
+        (IMAGES | {"a.json": coco(), "more/q{n}.jpg": photo}, "more: 6 unlabelled images", [6]),
         (IMAGES | {"masks/p{n}.png@0-2": binary}, "3 unlabelled images, such as p3.jpg", [3]),
         (IMAGES | {"a.json": coco(bbox=[1, 1, 9, 9]), "xml/p{n}.xml": voc()}, "differ", [6, 6]),
         (IMAGES | {"v1.json": coco(), "v2.json": coco(range(4))}, "v1.json and v2.json", [6]),
@@ -131,8 +142,6 @@ def test_harmless_extras_are_named(tmp_path, more, said):
 @pytest.mark.parametrize(
     "files",
     [
-        {"raw/a{n}.jpg": photo, "drawn/z1{n}.png@0-4": binary},
-        {"raw/a{n}.jpg": drawing, "drawn/z1{n}.png": binary},
         {"photo/a{n}.jpg": photo, "sketch/b{n}.png": binary},
         {"rgb/{n}.png": photo, "depth/{n}.png": lambda n: photo(n)[..., 0]},
         {"a/p{n}.jpg": photo, "b/q{n}.jpg": photo, "y/p{n}.npy": ""},
@@ -144,8 +153,6 @@ def test_harmless_extras_are_named(tmp_path, more, said):
         {"a/p{n}.jpg": photo, "b/q{n}.jpg": photo, "faces_gt.txt": "a/p0.jpg\n1\n4 3 12 14"},
         {"a/p{n}.jpg": photo, "b/q{n}.jpg": photo, "c/r{n}.HEIC": "ftyp"},
         {"a/p{n}.jpg": photo, "unlabeled/q{n}.jpg": photo},
-        {"colour/cat/p{n}.jpg": photo, "grey/cat/p{n}.jpg": photo}
-        | {"colour/dog/q{n}.jpg": photo, "grey/dog/q{n}.jpg": photo},
     ],
 )
 def test_folders_are_classes_only_where_nothing_looks_like_a_label(tmp_path, files):
@@ -153,7 +160,6 @@ def test_folders_are_classes_only_where_nothing_looks_like_a_label(tmp_path, fil
     assert "could be a folder per class" in str(result := check(root))
     classes = sorted(name.split("/")[0] for name in list(files)[:2])
     assert summary(check(root, **offered(result)[-1]))[0] == classes
-    assert prepare(root, "classification", tmp_path / "out", legacy=True).classes == classes
 
 
 @pytest.mark.parametrize(
@@ -209,7 +215,6 @@ def test_names_that_suggest_a_split_are_named(tmp_path):
         ("annotations/p{n}.txt", "1,1,9,9,1,4,0,0\n", "VisDrone"),
         ("ann/p{n}.jpg.json", dict(objects=[dict(classTitle="a")]), "Supervisely"),
         ("a.json", [dict(image="p0.jpg", annotations=[dict(coordinates={})])], "Create ML"),
-        ("a.json", dict(images=[], annotations=[dict(segments_info=[])]), "panoptic"),
         ("a.csv", rows("ImageId,EncodedPixels", "p{n}.jpg,1 5"), "run-length"),
         ("a.xml", '<annotations><track id="0"/></annotations>', "CVAT for video"),
     ],
@@ -217,12 +222,6 @@ def test_names_that_suggest_a_split_are_named(tmp_path):
 def test_formats_that_are_not_read_are_named(tmp_path, file, content, name):
     result = check(lay_out(tmp_path, IMAGES | {file: content}))
     assert not result.ok and name in str(result) and file.format(n=0) in str(result)
-
-
-def test_panoptic_pictures_are_no_masks(tmp_path):
-    content = dict(images=[], annotations=[dict(segments_info=[])])
-    root = lay_out(tmp_path, IMAGES | {"panoptic.json": content, "panoptic/p{n}.png": numbered})
-    assert "is a COCO panoptic file" in str(check(root, task="segmentation"))
 
 
 def colour_ids(n):
@@ -272,6 +271,78 @@ def test_masks_of_classes_are_not_taken_for_objects(tmp_path, mask):
     assert not result.ok and "a class for each pixel" in str(result)
 
 
-def test_a_run_of_the_first_release_keeps_its_choice(tmp_path):
-    files = {"manual/p{n}.png": disc, "mask/p{n}.png": binary, "mask/p1_mask_1.png": disc}
-    assert_each_image_has_its_mask(lay_out(tmp_path, IMAGES | files), legacy=True)
+def other_square(n):
+    return np.roll(binary(n), 45, axis=1)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    ["masks/%s/p{n}.png", "masks/p{n}_%s.png", "masks/p{n}/%s.png", "masks/p{n}_%s_mask.png"],
+)
+def test_a_mask_for_each_class(tmp_path, mask):
+    files = {mask % "table": disc, mask % "cup" + "@0-4": binary}
+    classes, found = label_maps(lay_out(tmp_path, IMAGES | files))
+    assert classes == ["background", "cup", "table"]
+    expected = [np.where(binary(n) * (n < 5), 1, 2 * (disc(n) > 0)) for n in range(6)]
+    assert np.array_equal([*found.values()], expected)
+
+
+@pytest.mark.parametrize(
+    ("image", "mask", "name"),
+    [
+        ("s{n}/images/s{n}.png", "s{n}/masks/ab%d{n}.png", "object"),
+        ("images/p{n}.jpg", "masks/p{n}/%d.png", "object"),
+        ("images/p{n}.jpg", "masks/p{n}_mask_%d.png", "object"),
+        ("images/p{n}.jpg", "masks/p{n}_cell_%d.png", "cell"),
+    ],
+)
+def test_a_mask_for_each_object(tmp_path, image, mask, name):
+    root = lay_out(tmp_path, {image: photo, mask % 1: binary, mask % 2: other_square})
+    first = min(read(root, task="detection")[0].samples, key=lambda sample: sample.image)
+    boxes = [(each.name, each.box) for each in first.instances]
+    assert boxes == [(name, [20, 10, 30, 30]), (name, [65, 10, 30, 30])]
+
+
+@pytest.mark.parametrize("mask", ["masks/%s/p{n}.png", "masks/p{n}_%s.png"])
+def test_two_versions_of_one_region_are_not_two_classes(tmp_path, mask):
+    root = lay_out(tmp_path, IMAGES | {mask % "amy": binary, mask % "bob": lambda n: binary(n + 2)})
+    assert_each_image_has_its_mask(root, **offered(check(root))[0])
+
+
+def test_namesakes_in_many_folders_meet_their_own_labels(tmp_path):
+    files = {}
+    for video in range(6):
+        files[f"images/v{video}/{{n}}.jpg@0-1"] = photo
+        files[f"labels/v{video}/{{n}}.txt@0-1"] = f"{video} .5 .5 .2 .2"
+    samples = read(lay_out(tmp_path, files))[0].samples
+    assert [f"v{s.instances[0].name}" for s in samples] == [s.image.parent.name for s in samples]
+    assert len(samples) == 12
+
+
+YOLO = {"b/images/q{n}.jpg": photo, "b/labels/q{n}.txt": "0 .5 .5 .2 .2"}
+NAMED_YOLO = {name.replace("b/", "a/"): each for name, each in YOLO.items()} | {
+    "a/classes.txt": "x"
+}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        YOLO | {"a/p{n}.jpg": photo, "a/all.json": coco()},
+        YOLO | {"a/p{n}.jpg@0-1": photo, "a/p{n}_mask.png@0-1": binary},
+        YOLO | NAMED_YOLO,
+        YOLO | NAMED_YOLO | {"b/classes.txt": "y"},
+        {f"{top}/{name}/{{n}}.jpg": photo for top in "ab" for name in ("cat", "dog")},
+    ],
+)
+def test_two_datasets_side_by_side_stop(tmp_path, files):
+    result = check(root := lay_out(tmp_path, files))
+    assert not result.ok and "holds 2 datasets side by side" in str(result)
+    assert f"--data {root / 'a'} --data {root / 'b'}" in str(result)
+
+
+def test_two_datasets_that_agree_are_named_and_read_as_one(tmp_path):
+    result = check(lay_out(tmp_path, YOLO | NAMED_YOLO | {"b/classes.txt": "x"}))
+    assert sum(summary(result)[1].values()) == 12 and "a, b are datasets side by side" in str(
+        result
+    )

@@ -189,7 +189,7 @@ def test_unlabelled_images_and_leaks(tmp_path):
     shutil.copy(root / "train/a.png", root / "val/c.png")
     dataset, problems = read(root)
     assert not dataset.splits()["test"][0].labelled
-    assert "train/forgotten.png" in problems and "in val, and as train/a.png in train" in problems
+    assert "train/forgotten.png" in problems and "train/a.png: a twin of val/c.png" in problems
 
 
 def test_class_folders(tmp_path):

@@ -78,6 +78,7 @@ ROBNDBOX = "<robndbox><cx>48</cx><cy>32</cy><w>48</w><h>8</h><angle>1.570796</an
         cvat('<ellipse label="a" cx="48" cy="32" rx="24" ry="4" rotation="90"/>'),
         # Clockwise about its first corner, which is at 52, 8.
         label_studio(dict(x=5200 / 96, y=12.5, width=50, height=12.5, rotation=90)),
+        label_studio(dict(x=50, y=50, radiusX=25, radiusY=6.25, rotation=90)),
         via(dict(name="ellipse", cx=48, cy=32, rx=24, ry=4, theta=math.pi / 2)),
         table("image,x1,y1,x2,y2,x3,y3,x4,y4", "p{n}.jpg,52,8,52,56,44,56,44,8"),
     ],
@@ -108,6 +109,7 @@ def test_cvats_brush_masks_groups_and_layers(tmp_path):
 
 
 BOX = dict(x=12.5, y=12.5, width=25, height=25)
+CORNERS = [dict(x=12.5, y=12.5), dict(x=37.5, y=12.5), dict(x=37.5, y=37.5)]
 MINIMAL = [BOX | SIZE | dict(rectanglelabels=["cat"])]
 CAT = '<box label="cat" xtl="12" ytl="8" xbr="36" ybr="24">{}</box>'
 RECT = dict(name="rect", x=12, y=8, width=24, height=16)
@@ -133,6 +135,7 @@ VIA_ROW = 'p{n}.jpg,"{{""name"":""rect"",""x"":12,""y"":8,""width"":24,""height"
             )
         },
         {"a.xml": cvat(CAT.format(""))["annotations.xml"].replace(".jpg", "")},  # a video's frames
+        label_studio(dict(vertices=CORNERS, closed=True, vectorlabels=["cat"])),
         via(RECT, animal=dict(cat=True)),
         via(RECT, label="cat", quality="good"),
         via(RECT, name="Tom", type="cat") | {"classes.txt": "cat"},
@@ -201,7 +204,8 @@ def test_what_is_not_applied_is_named(tmp_path, labels, said):
 @pytest.mark.parametrize(
     ("labels", "said"),
     [
-        (label_studio(dict(rle=[1], brushlabels=["a"])), "brush masks"),
+        (label_studio(dict(imageDataURL="", bitmasklabels=["a"])), "bitmasks"),
+        (label_studio(BOX | dict(labels=["a"]), BOX | dict(labels=["b"])), "several labels: a, b"),
         (via(RECT, name="Tom", type="cat"), "attributes name, type"),
         (table("image,xmin,ymin,xmax,ymax", "p{n}.jpg,30,30,9,9"), "width and height?"),
         (table("image,x,y,w,h", "p{n}.jpg,80,50,24,20"), "may be a box's centre"),

@@ -1,9 +1,18 @@
 """data.yaml, read as Ultralytics reads it."""
 
+import numpy as np
 import pytest
 
-from swin_dense.data import prepare
-from tests.data.layouts import binary, check, lay_out, photo, rows, summary
+from tests.data.layouts import (
+    binary,
+    check,
+    label_maps,
+    lay_out,
+    photo,
+    rows,
+    summary,
+    three_classes,
+)
 
 BOX = "0 0.5 0.5 0.25 0.25"
 FILES = {
@@ -78,8 +87,36 @@ def test_lists_that_autosplit_wrote(tmp_path):
     assert summary(check(lay_out(tmp_path, files)))[1] == dict(train=3, val=3)
 
 
-def test_a_run_of_the_first_release_keeps_its_images(tmp_path):
-    files = {name: content for name, content in FILES.items() if "old" not in name}
-    root = lay_out(tmp_path, files | {"data.yaml": "train: some.txt\nval: images/b\nnames: [cat]"})
-    data = prepare(root, "detection", tmp_path / "out", legacy=True)
-    assert {name: split.images for name, split in data.splits.items()} == dict(train=2, val=1)
+@pytest.mark.parametrize(
+    ("settings", "folder", "stored", "classes", "expected"),
+    [
+        ("names: [road, car, sky]", "masks", [0, 1, 2], ["road", "car", "sky"], [0, 1, 2]),
+        (
+            "names: [crack]\nmasks_dir: drawn",
+            "drawn",
+            [0, 1, 1],
+            ["background", "crack"],
+            [0, 1, 1],
+        ),
+        (
+            "names: [road, car]\nmasks_dir: ids\nlabel_mapping: {-1: null, 0: ignore_label, 7: 0}",
+            "ids",
+            [7, 0, 1],
+            ["road", "car"],
+            [0, 255, 1],
+        ),
+    ],
+)
+def test_it_names_and_maps_the_values_of_masks(
+    tmp_path, settings, folder, stored, classes, expected
+):
+    files = {
+        "images/{split}/p{n}.jpg": photo,
+        folder + "/{split}/p{n}.png": lambda n: np.uint8(stored)[three_classes(n)],
+        "data.yaml": f"train: images/train\nval: images/val\n{settings}",
+    }
+    names, found = label_maps(lay_out(tmp_path, files))
+    assert names == classes
+    assert np.array_equal(
+        [*found.values()], [np.uint8(expected)[three_classes(n)] for n in range(6)]
+    )

@@ -1,232 +1,207 @@
-"""Choosing how to read a folder. Every reader is tried, and every file must be accounted for.
+"""A reader for each format: a pure function from a `Layout` to a `Reading`.
 
-A reader returns a `Dataset`, or None if it finds nothing, and adds to `folder.explained` the files
-that it understands besides its samples' own.
+It gives the labels as their files state them, or None if it finds no file of its format.
+This module holds what the readers share; `data.reading` lists them and chooses among their results.
 """
 
+import hashlib
 import os
-from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from ...errors import DataError
-from ...images.probing import probe_image
 from ...messages import option
-from .. import geometry
-from ..description import (
-    CLASSIFICATION,
-    DETECTION,
-    MAX_IMAGE_PIXELS,
-    SEGMENTATION,
-    TEST,
-    Dataset,
-    Sample,
+from ...outputs import claim_output
+from ..description import DETECTION, TEST, TRAIN, Dataset, Sample
+from ..layout import Layout, grouped
+from ..names import fold, split_named, words
+from ..problems import ERROR, NOTE, WARNING, Kind, Problems
+from ..text import MALFORMED, cause_of
+
+Content = dict[str, Any]  # a JSON object
+
+BAD_LABEL = Kind(ERROR, "Labels that cannot be read", "Fix them, or export the dataset again.")
+NO_AREA = Kind(
+    WARNING,
+    "Points and lines, and other labels that enclose nothing, which are dropped",
+    "Draw objects as polygons, rectangles or circles.",
 )
-from ..folder import Folder
-from ..names import fold
-from ..problems import NOTE, WARNING, Problems
-from .accounting import account_for_files, describe_images, describe_unread
-from .box_tables import read_box_tables
-from .choices import Choice, path_for, undecided
-from .cityscapes import read_cityscapes
-from .class_folders import read_class_folders
-from .coco import read_coco
-from .cvat import read_cvat
-from .label_studio import read_label_studio
-from .labelme import read_labelme
-from .mask_pairs import find_masks, read_mask_pairs
-from .unread import find_unread
-from .via import read_via
-from .voc import read_voc
-from .yolo import read_yolo
-
-# Of several copies of the same labels, the first is read.
-_OBJECT_READERS: list[Callable[[Folder], Dataset | None]] = [
-    read_coco,
-    read_labelme,
-    read_voc,
-    read_yolo,
-    read_cvat,
-    read_label_studio,
-    read_via,
-    read_box_tables,
-]
-_FORMATS = (
-    "COCO JSON, LabelMe, YOLO, Pascal VOC XML, CVAT XML, Label Studio JSON, VIA, a CSV of boxes, "
-    "Cityscapes, images with masks, or a folder per class"
+KEYPOINTS = Kind(NOTE, "Label files with keypoints, which are not learned; their boxes are")
+UNAPPLIED = Kind(
+    WARNING,
+    "Objects with a field that may change their shape, and that is not applied",
+    "Look at them with `swin-dense check DIR --show-dir OUT`. Polygons in COCO JSON are exact.",
 )
-_HOLDS = {
-    DETECTION: ("labelled objects", "mask_rcnn_swin_t_coco"),
-    SEGMENTATION: ("a class for each pixel", "upernet_swin_t_ade20k"),
-    CLASSIFICATION: ("one label for each image", "swin_t_imagenet"),
-}
+IMAGE_TAGS = Kind(
+    WARNING,
+    "Tags of whole images, which are not read",
+    "To train a classifier, sort the images into a folder per class.",
+)
+SEVERAL_ANNOTATIONS = Kind(
+    WARNING,
+    "Tasks with several annotations, of which only the latest is read",
+    "To choose another, delete the rest, or mark it as ground truth and export JSON.",
+)
+_AMBIGUOUS = Kind(
+    ERROR,
+    "Labels that fit more than one image",
+    "Give those images different names, or remove the copies.",
+)
+_UNUSED_FILE = Kind(
+    WARNING,
+    "Label files that are not read, as the splits have their own",
+    "To use one instead, give its path in place of the folder's.",
+)
+_OTHER_SUBSET = Kind(
+    WARNING, "Images in a subset that is not train, val or test", "Rename it to set them apart."
+)
+_MERGED = Kind(NOTE, "Images that a label file lists more than once, whose objects are merged")
+_SHAPING = frozenset(
+    {"rotation", "rotate", "rotated", "angle", "theta", "rbox", "rbbox", "obb"}
+    | {"hole", "holes", "interior", "flipped", "ignore"}
+)
 
 
-@dataclass
-class _Reading:
-    dataset: Dataset
-    problems: Problems
-    explained: set[Path]
+class Reading:
+    """What one reader finds: a dataset, the files that it used, and their problems."""
+
+    def __init__(self, layout: Layout, format: str, task: str = DETECTION) -> None:
+        self.layout = layout
+        self.dataset = Dataset(layout.root, format, task, [], location=layout.location)
+        self.problems = Problems(layout.root)
+        self.used: set[Path] = set()  # besides the samples' own images and label files
+        self.has_splits = False  # the labels state the splits, so that no list applies
+        self.listed: dict[Path, str] = {}  # the split of each image that a data.yaml lists
+        self.lost_splits: set[str] = set()  # those for which data.yaml states no path that exists
+        self._file_splits: dict[Path, str | None] = {}
+        self._first: dict[tuple[str, Path], tuple[Sample, str]] = {}  # with its reference
+        self._repeated: dict[Sample, None] = {}
 
     @property
     def label_files(self) -> list[Path]:
-        return list({s.source: None for s in self.dataset.samples if s.source is not s.image})
+        return list({s.source: None for s in self.dataset.samples if s.label_file})
 
+    def sample_of(self, label_file: Path, images: list[Path]) -> Sample:
+        """The sample of a label file for one image. `images` are those that fit it."""
+        split_of = self.layout.split_of
+        split = split_of(label_file) or (split_of(images[0]) if images else None) or TRAIN
+        return self._add_sample(label_file, f"{label_file.stem}.*", images, split)
 
-def read_dataset(folder: Folder, task: str | None, *, labels_needed: bool) -> Dataset:
-    """The labels in `folder` that suit `task`, as their files state them."""
-    is_stated = task == CLASSIFICATION and (folder.settled or folder.legacy)
-    dataset = read_class_folders(folder, stated=True) if is_stated else None
-    if dataset:
-        return dataset
-    dataset = read_cityscapes(folder, task) or _read_objects_or_masks(folder, task)
-    if dataset is None:
-        folder.begin_reading()
-        dataset = read_class_folders(folder) or _without_labels(folder, task, labels_needed)
-    elif task != CLASSIFICATION:
-        account_for_files(dataset, folder)
-    if task not in (None, dataset.task) and (dataset.task, task) != (DETECTION, SEGMENTATION):
-        labels, config = _HOLDS[dataset.task]
-        message = (
-            f"{folder.root} is a {dataset.task} dataset ({dataset.format}: {labels}), but the "
-            f"config is for {task}. Use a config such as {config}."
-        )
-        if task == CLASSIFICATION:
-            command = folder.command(labels=folder.root, task=task)
-            message += f"\nIf its folders are classes, say so:\n  {command}"
-        raise DataError(message)
-    return dataset
+    def sample_in(
+        self,
+        label_file: Path,
+        reference: str,
+        size: tuple[int, int] | None = None,
+        subset: str | None = None,
+    ) -> Sample:
+        """The sample of an entry in a label file for many images. `subset` may name its split."""
+        stated = split_named(subset or "") or self._file_splits[label_file]
+        split = stated or TRAIN
+        if subset and subset != "default" and not split_named(subset):
+            self.problems.add(_OTHER_SUBSET, label_file, f"`{subset}` is read as {split}")
+        anywhere = not self._file_splits[label_file]
+        images = self.layout.index.find(reference, label_file, stated, anywhere=anywhere)
+        return self._add_sample(label_file, reference, images, split, size)
 
+    def read_each(self, files: Collection[Path], read: Callable[[Path], None]) -> None:
+        """Call `read` on label files for many images, whose names or folders may name a split."""
+        self.used.update(files)
+        by_split = grouped(files, self._split_named_by)
+        if TRAIN in by_split:  # all.json or trainval.json repeats it; CVAT's default does not
+            for file in by_split.pop(None, []):
+                if "default" in words(file.stem):
+                    by_split[TRAIN].append(file)
+                else:
+                    self.problems.add(_UNUSED_FILE, file)
+        self.has_splits = any(by_split)
+        for split in sorted(by_split, key=lambda split: split not in (TRAIN, None)):
+            for file in by_split[split]:
+                self._file_splits[file] = split
+                try:
+                    read(file)
+                except MALFORMED as error:
+                    raise DataError(
+                        f"{file} is not valid {self.dataset.format}: {cause_of(error)}. "
+                        "Fix it or export it again."
+                    ) from None
+        for sample in self._repeated:
+            self.problems.add(_MERGED, sample)
+            sample.instances = list({repr(each): each for each in sample.instances}.values())
+        if not self.has_splits:  # one file may label all splits, which the images' folders state
+            samples, split_of = self.dataset.samples, self.layout.split_of
+            splits = [s.split if s.split != TRAIN else split_of(s.image) for s in samples]
+            for sample, split in zip(samples, splits, strict=True) if TRAIN in splits else ():
+                sample.split = split or TRAIN
 
-def _read_objects_or_masks(folder: Folder, task: str | None) -> Dataset | None:
-    """Objects and masks suit different tasks, so they are not rivals: a segmentor takes masks."""
-    readings, failures = [], []
-    for read in _OBJECT_READERS:
-        folder.begin_reading()
+    def json_files(self, fits: Callable[[Any], object]) -> dict[Path, Any]:
+        """One format's JSON files. Beside them, a file that does not parse is probably one too."""
+        contents = self.layout.json
+        found = {file: content for file, content in contents.items() if fits(content)}
+        for file, content in contents.items() if found else ():
+            if isinstance(content, DataError):
+                self.problems.add(BAD_LABEL, file, str(content))
+        return found
+
+    def save(self, name: str, content: bytes) -> Path:
+        """Write an image that the dataset has no file for to the scratch folder."""
+        path = self.layout.scratch / "images" / hashlib.sha256(content).hexdigest()[:16] / name
+        claim_output(self.layout.scratch)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content)
+        return path
+
+    @contextmanager
+    def reporting(self, where: Sample | Path, place: str = "") -> Iterator[None]:
+        """Record a fault in a label file and go on, so that one check shows them all."""
         try:
-            if dataset := read(folder):
-                readings.append(_Reading(dataset, folder.problems, folder.explained))
+            yield
         except DataError as error:
-            failures.append((error, not readings))
-    used = {sample.image for each in readings for sample in each.dataset.samples}
-    pairs = find_masks(folder) if task == SEGMENTATION or not used >= set(folder.images) else []
-    if pairs and (task == SEGMENTATION or not (readings or failures)):
-        folder.begin_reading()
-        dataset = read_mask_pairs(folder, pairs, task)
-        for other in readings:
-            # Boxes cannot stand in for a missing mask, but outlines could.
-            if not any(i.outline for sample in other.dataset.samples for i in sample.instances):
-                folder.explained.update(sample.image for sample in other.dataset.samples)
-            _set_aside(other, folder, "are not read, as a segmentor learns from the masks")
-    elif failures and failures[0][1]:
-        raise failures[0][0]
-    elif readings:
-        dataset = _choose(readings, folder)
-        if pairs:
-            folder.explained.update(pair.mask for pair in pairs)
-            where = folder.name(path_for([pair.mask for pair in pairs]))
-            summary = f"The masks in {where} are read only with {option('task', SEGMENTATION)}"
-            folder.problems.say(NOTE, summary)
-    else:
-        return None
-    for failure, _ in failures:
-        folder.problems.say(WARNING, "Other labels are there, and cannot be read", str(failure))
-    return dataset
+            self.problems.add(BAD_LABEL, where, str(error), file=True)
+        except MALFORMED as error:
+            self.problems.add(BAD_LABEL, where, f"{place}{cause_of(error)}", file=True)
+
+    def _split_named_by(self, file: Path) -> str | None:
+        split = split_named(file.stem) or self.layout.split_of(file)
+        if split == TEST and "dev" in words(file.stem):
+            return "test-dev"
+        return None if "trainval" in words(file.stem) else split
+
+    def _add_sample(
+        self,
+        label_file: Path,
+        reference: str,
+        images: list[Path],
+        split: str,
+        size: tuple[int, int] | None = None,
+    ) -> Sample:
+        if len(images) > 1:
+            self.problems.add(_AMBIGUOUS, label_file, f"{images[0]} or {images[1]}")
+        # An image that was not found may lie outside the folder. If not, it is reported as missing.
+        reference = reference.strip().replace("\\", "/")
+        image = images[0] if images else Path(os.path.normpath(label_file.parent / reference))
+        sample = Sample(image, label_file, split, stated_size=size)
+        first, first_reference = self._first.setdefault((split, image), (sample, reference))
+        if first is not sample and first.source == label_file:
+            tails = (reversed(fold(each).split("/")) for each in (first_reference, reference))
+            same = all(a == b or "." in (a, b) for a, b in zip(*tails, strict=False))
+            if same and size in (None, first.stated_size):
+                self._repeated[first] = None
+            else:
+                detail = f"the entries {first_reference} and {reference} both lead to {image}"
+                self.problems.add(_AMBIGUOUS, label_file, detail)
+            return first
+        if first is not sample:
+            remedy = f"Keep one for each image, or name the ones to use with {option('labels')}"
+            if first.source in self._file_splits:
+                remedy += f":\n  {self.layout.location.command(labels=first.source)}"
+            kind = Kind(ERROR, "Images with two label files", remedy)
+            self.problems.add(kind, sample, f"{first.source} and {label_file}")
+        self.dataset.samples.append(sample)
+        return sample
 
 
-def _choose(readings: list[_Reading], folder: Folder) -> Dataset:
-    """Labels are often converted in place, and then only one copy is kept up to date."""
-    showing = [each for each in readings if any(s.instances for s in each.dataset.samples)]
-    first, *others = showing or readings[:1]
-    folder.problems, folder.explained = first.problems, first.explained
-    differing = [other for other in others if not _repeats(other.dataset, first.dataset)]
-    if differing and not folder.legacy:
-        choices = [
-            Choice("labels", each.label_files, _in_figures(each.dataset))
-            for each in (first, *differing)
-        ]
-        raise undecided(folder, "holds labels in several formats, and they differ", choices)
-    for other in others:
-        folder.explained.update(sample.image for sample in other.dataset.samples)
-        _set_aside(other, folder, "are not read" if differing else "repeat those that are read")
-    return first.dataset
-
-
-def _in_figures(dataset: Dataset) -> str:
-    objects = sum(len(sample.instances) for sample in dataset.samples)
-    return f"{dataset.format}, with {objects:,} objects in {len(dataset.samples):,} images"
-
-
-def _set_aside(other: _Reading, folder: Folder, why: str) -> None:
-    folder.explained.update(other.label_files, other.explained)
-    if files := other.label_files:
-        where = folder.name(path_for(files, folder.images[:1]))
-        folder.problems.say(NOTE, f"The labels in {where} ({other.dataset.format}) {why}")
-
-
-def _repeats(copy: Dataset, original: Dataset) -> bool:
-    """Whether each image that `copy` labels has the same classes and boxes in `original`."""
-    ours = _boxes(original)
-    for stem, boxes in _boxes(copy).items():
-        if ours.get(stem, {}).keys() != boxes.keys():
-            return False
-        for name, found in boxes.items():
-            one, other = np.sort(found, axis=0), np.sort(ours[stem][name], axis=0)
-            if one.shape != other.shape or not np.allclose(one, other, rtol=0.005, atol=1.5):
-                return False
-    return True
-
-
-def _boxes(dataset: Dataset) -> dict[str, dict[str, list[list[float]]]]:
-    found: dict[str, dict[str, list[list[float]]]] = {}
-    for sample in dataset.samples:
-        if sample.source is sample.image:
-            continue
-        own, scale = found.setdefault(fold(sample.image.stem), defaultdict(list)), np.ones(4)
-        if sample.relative and sample.instances:
-            try:
-                facts = probe_image(sample.image, MAX_IMAGE_PIXELS, thorough=False)
-            except DataError:
-                continue
-            scale = np.array([facts.width, facts.height] * 2)
-        for instance in sample.instances:
-            own[instance.name].append(list(scale * geometry.box_of(instance)))
-    return found
-
-
-def _without_labels(folder: Folder, task: str | None, labels_needed: bool) -> Dataset:
-    if folder.broken_json:
-        raise next(iter(folder.broken_json.values()))
-    unread = find_unread(folder, folder.explained)
-    if folder.images and task and not labels_needed and not folder.settled:
-        samples = [
-            Sample(image, image, folder.split_of(image) or TEST, labelled=False)
-            for image in folder.images
-        ]
-        for line in describe_unread(unread, folder):
-            folder.problems.say(WARNING, f"Not read: {line.rstrip('.')}")
-        return Dataset(folder.root, "images without labels", task, samples)
-    found = (
-        f"{len(folder.images):,} images but no labels" if folder.images else "no images or labels"
-    )
-    lines = [f"{folder.chosen or folder.root} holds {found} in a format that can be read."]
-    seen = describe_unread(unread, folder) or describe_images(folder.images, folder)
-    lines += [f"  {line}" for line in seen]
-    if folder.labels_path and folder.label_images:
-        lines.append(
-            f"No name in {folder.labels_path} matches an image's, by any prefix or suffix."
-        )
-    lines.append(f"The formats are {_FORMATS}.")
-    if not unread and not folder.settled:
-        lines.append(
-            "A mask must share a part of its name with its image. To say which files are which, "
-            f"give {option('images')} and {option('labels')}."
-        )
-        places = {image.parent for image in folder.images}
-        if len(places) > 1 and (top := Path(os.path.commonpath(places))) not in folder.tops:
-            command = folder.command(labels=top, task=CLASSIFICATION)
-            lines.append(f"If the folders in {folder.name(top)} are classes:\n  {command}")
-    raise DataError("\n".join(lines))
+def changes_shape(field: str) -> bool:
+    """Whether a field's name suggests a rotation or a hole, whose meaning varies by tool."""
+    return not _SHAPING.isdisjoint(words(field))

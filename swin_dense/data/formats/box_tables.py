@@ -10,15 +10,13 @@ from ...errors import DataError
 from ...images import IMAGE_SUFFIXES
 from ...images.probing import probe_image
 from .. import geometry
-from ..description import IGNORED_LABEL, MAX_IMAGE_PIXELS, Dataset, Instance, Sample, spread
-from ..folder import Folder
+from ..description import IGNORED_LABEL, MAX_IMAGE_PIXELS, Instance, Sample, spread
+from ..layout import Layout
 from ..names import UNNAMED, class_name, fold, is_total
 from ..problems import ERROR, NOTE, WARNING, Kind, listing
-from ..text import flag, number, stated_size
-from .class_lists import declare_classes, find_class_list
-from .faults import BAD_LABEL, UNAPPLIED, cause_of
-from .manifests import Manifest, read_manifests
-from .tables import Columns, find_table
+from ..text import Columns, Table, find_table, flag, number, stated_size
+from . import UNAPPLIED, Reading
+from .class_lists import declare_classes, read_class_list
 
 _QUADRILATERAL = tuple(f"{axis}{corner}" for corner in "1234" for axis in "xy")
 _HEADINGS = {
@@ -78,57 +76,54 @@ _NO_CLASS = Kind(
 )
 
 
-def read_box_tables(folder: Folder) -> Dataset | None:
-    found = (find_table(file, _columns, _bare_columns) for file in folder.files(".csv", ".tsv"))
-    if not (tables := {table.file: table for table in found if table}):
+def read_box_tables(layout: Layout) -> Reading | None:
+    files = layout.label_files(".csv", ".tsv")
+    tables = {file: t for file in files if (t := find_table(file, _columns, _bare_columns))}
+    if not tables:
         return None
-    names = {str(entry.value): entry.name for entry in find_class_list(folder, for_masks=False)}
+    reading = Reading(layout, "a CSV of boxes")
+    names = {str(entry.value): entry.name for entry in read_class_list(reading)}
+    reading.read_each(tables, lambda file: _read_table(tables[file], names, reading))
+    return declare_classes(reading)
 
-    def read(manifest: Manifest) -> None:
-        columns = tables[manifest.file].columns
-        keys = next(keys for keys in _BOXES if set(keys) <= columns.keys())
-        if keys[0] in _ASSUMED:
-            folder.problems.add(_ASSUMED[keys[0]], manifest.file)
-        if "class" not in columns:
-            folder.problems.add(_NO_CLASS, manifest.file)
-        if others := tables[manifest.file].others:
-            folder.problems.add(_OTHER_COLUMNS, manifest.file, listing(others))
-        samples: dict[tuple[str, str], Sample] = {}
-        for line, row in tables[manifest.file].rows():
-            name, split = row["file"], row.get("split", "")
-            is_image = (
-                PurePath(name).suffix.lower() in IMAGE_SUFFIXES or fold(name) in folder.image_stems
-            )
-            has_box = any(fold(row[key]) not in _EMPTY for key in keys)
-            is_remark = not re.search(r"\d", "".join(row[key] for key in keys)) or any(
-                map(is_total, row.values())
-            )
-            if is_remark and not is_image:
-                continue
-            try:
-                if (name, split) not in samples:
-                    size = stated_size(row.get("image width"), row.get("image height"))
-                    samples[name, split] = manifest.sample(name, size, split)
-                sample = samples[name, split]
-                if has_box:
-                    sample.add(instance := _instance(row, keys, names))
-                    instance.crowd = row.get("crowd") != "-1" and flag(row.get("crowd"))
-                if number(row.get("rotation") or 0):
-                    folder.problems.add(UNAPPLIED, sample, "a rotation in the table")
-            except ValueError as error:
-                folder.problems.add(BAD_LABEL, manifest.file, f"row {line}: {cause_of(error)}")
-        boxes = [geometry.box_of(each) for sample in samples.values() for each in sample.instances]
-        fractions = all(max(box) < 1.5 for box in boxes)  # of which a few may overhang
-        for sample in samples.values():
-            sample.relative = fractions
-        if keys[0] == "x" and _may_be_centres(list(samples.values())):
-            folder.problems.add(_CENTRES, manifest.file)
 
-    return declare_classes(read_manifests(folder, "a CSV of boxes", tables, read), folder)
+def _read_table(table: Table, names: dict[str, str | None], reading: Reading) -> None:
+    file, problems = table.file, reading.problems
+    keys = next(keys for keys in _BOXES if set(keys) <= table.columns.keys())
+    if keys[0] in _ASSUMED:
+        problems.add(_ASSUMED[keys[0]], file)
+    if "class" not in table.columns:
+        problems.add(_NO_CLASS, file)
+    if table.others:
+        problems.add(_OTHER_COLUMNS, file, listing(table.others))
+    samples: dict[tuple[str, str], Sample] = {}
+    for line, row in table.rows():
+        name, split = row["file"], row.get("split", "")
+        has_numbers = re.search(r"\d", "".join(row[key] for key in keys))
+        is_remark = not has_numbers or any(map(is_total, row.values()))
+        has_suffix = PurePath(name).suffix.lower() in IMAGE_SUFFIXES
+        if is_remark and not has_suffix and fold(name) not in reading.layout.image_stems:
+            continue
+        with reading.reporting(file, f"row {line}: "):
+            if (name, split) not in samples:
+                size = stated_size(row.get("image width"), row.get("image height"))
+                samples[name, split] = reading.sample_in(file, name, size, split)
+            sample = samples[name, split]
+            if any(fold(row[key]) not in _EMPTY for key in keys):
+                sample.add(instance := _instance(row, keys, names))
+                instance.crowd = row.get("crowd") != "-1" and flag(row.get("crowd"))
+            if number(row.get("rotation") or 0):
+                problems.add(UNAPPLIED, sample, "a rotation in the table")
+    boxes = [geometry.box_of(each) for sample in samples.values() for each in sample.instances]
+    fractions = all(max(box) < 1.5 for box in boxes)  # of which a few may overhang
+    for sample in samples.values():
+        sample.relative, sample.background = fractions, not sample.instances
+    if keys[0] == "x" and _may_be_centres(list(samples.values())):
+        problems.add(_CENTRES, file)
 
 
 def _may_be_centres(samples: list[Sample]) -> bool:
-    """Whether the boxes fit their images so, and are fractions, as YOLO's, or else do not fit."""
+    """True if the boxes fit their images as centres, and are fractions or do not fit as corners."""
     boxes = []
     for sample in spread([each for each in samples if each.instances], 200):
         with suppress(DataError):
@@ -159,7 +154,7 @@ def _columns(headings: list[str]) -> Columns:
 
 
 def _bare_columns(cells: list[str]) -> Columns:
-    """RetinaNet's: an image, two corners and a name. With a number for the class, none."""
+    """A table without headings, as RetinaNet's: an image, two corners and a class's name."""
     kinds = "".join(
         "n" if re.fullmatch(r"-?\d[\d.,eE+-]*", cell) else "t" * bool(cell) for cell in cells
     )

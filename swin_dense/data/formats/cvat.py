@@ -2,6 +2,7 @@
 
 import math
 import re
+from pathlib import Path
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -9,61 +10,59 @@ import numpy as np
 from ...errors import DataError
 from ...images import rle
 from .. import geometry
-from ..description import Dataset, Instance, Sample
-from ..folder import Folder
+from ..description import Instance, Sample
+from ..layout import Layout
 from ..names import class_name, fold, loose
-from ..problems import NOTE, Kind
+from ..problems import NOTE, Kind, Problems
 from ..text import flag, number, read_start, read_xml, stated_size
+from . import IMAGE_TAGS, NO_AREA, UNAPPLIED, Reading, changes_shape
 from .class_lists import declare_classes
-from .faults import IMAGE_TAGS, NO_AREA, UNAPPLIED, changes_shape, reporting
-from .manifests import Manifest, read_manifests
 
 _JOINED = Kind(NOTE, "Groups of shapes with one label, each of which is one object")
 
 
-def read_cvat(folder: Folder) -> Dataset | None:
+def read_cvat(layout: Layout) -> Reading | None:
     files = [
         file
-        for file in folder.files(".xml")
-        if fold(file.stem) not in folder.image_stems
+        for file in layout.label_files(".xml")
+        if fold(file.stem) not in layout.image_stems
         and re.search(r"<annotations[\s>]", read_start(file, 2048))
     ]
-    if not files:
-        return None
-    return declare_classes(read_manifests(folder, "CVAT XML", files, _read_file), folder)
+    reading = Reading(layout, "CVAT XML")
+    reading.read_each(files, lambda file: _read_file(file, reading))
+    return declare_classes(reading) if files else None
 
 
-def _read_file(manifest: Manifest) -> None:
-    root = read_xml(manifest.file)
+def _read_file(file: Path, reading: Reading) -> None:
+    root = read_xml(file)
     if root.find("track") is not None:
         raise DataError(
-            f"{manifest.file} is CVAT for video, whose tracks are not read. "
+            f"{file} is CVAT for video, whose tracks are not read. "
             "Export the task as CVAT for images or as COCO, with its images."
         )
     if flag(root.findtext("meta/task/flipped")):
-        manifest.folder.problems.add(UNAPPLIED, manifest.file, "<flipped>")
-    labels = root.iterfind("meta/*/labels/label")
-    manifest.classes = [
+        reading.problems.add(UNAPPLIED, file, "<flipped>")
+    reading.dataset.classes += [
         class_name(label.findtext("name"))
-        for label in labels
+        for label in root.iterfind("meta/*/labels/label")
         if label.findtext("type") not in ("tag", "points", "polyline", "skeleton", "cuboid")
     ]
     for image in root.iterfind("image"):
         name, subset = image.attrib["name"], image.get("subset")
         size = stated_size(image.get("width"), image.get("height"))
         # A project's export has a folder of images for each subset.
-        sample = manifest.sample(f"{subset}/{name}" if subset else name, size, subset)
-        with reporting(manifest.folder.problems, sample, f"{name}: "):
-            _add_shapes(sample, image, manifest.folder)
+        sample = reading.sample_in(file, f"{subset}/{name}" if subset else name, size, subset)
+        with reading.reporting(sample, f"{name}: "):
+            _add_shapes(sample, image, reading.problems)
 
 
-def _add_shapes(sample: Sample, image: Element, folder: Folder) -> None:
+def _add_shapes(sample: Sample, image: Element, problems: Problems) -> None:
     groups: dict[tuple[str, object], list[Element]] = {}
     for position, shape in enumerate(image):
         name = class_name(shape.get("label"))
         if shape.tag not in ("box", "polygon", "ellipse", "mask"):
             kind = IMAGE_TAGS if shape.tag == "tag" else NO_AREA
-            folder.problems.add(kind, sample, f"<{shape.tag}> {name}", file=True)
+            problems.add(kind, sample, f"<{shape.tag}> {name}", file=True)
         elif not name:
             raise ValueError(f"a <{shape.tag}> has no label")
         else:
@@ -75,13 +74,13 @@ def _add_shapes(sample: Sample, image: Element, folder: Folder) -> None:
         sample.add(instance := geometry.joined(parts, sample.stated_size))
         instance.layer = max(int(number(shape.get("z_order") or 0)) for shape in shapes)
         if len(shapes) > 1:
-            folder.problems.add(_JOINED, sample, name)
+            problems.add(_JOINED, sample, name)
         for attribute in (each for shape in shapes for each in shape.iterfind("attribute")):
             field, value = attribute.get("name", ""), attribute.text or ""
             if loose(field) in ("iscrowd", "is crowd"):
                 instance.crowd = flag(value)
             elif changes_shape(field) and re.search("(?i)[1-9]|true", value):
-                folder.problems.add(UNAPPLIED, sample, f"the attribute `{field}`")
+                problems.add(UNAPPLIED, sample, f"the attribute `{field}`")
 
 
 def _instance(name: str, shape: Element, sample: Sample) -> Instance:

@@ -1,50 +1,44 @@
 """Label Studio's JSON and JSON-MIN: a list of tasks, with regions in percent of the image."""
 
 import math
-import re
-from pathlib import PurePosixPath
+from collections import Counter
+from pathlib import Path, PurePosixPath
 from typing import Any
 from urllib.parse import unquote
 
-from ...images import IMAGE_SUFFIXES
+import numpy as np
+
+from ...images import IMAGE_SUFFIXES, rle
 from .. import geometry
-from ..description import Dataset, Instance, Sample
-from ..folder import Folder
+from ..description import MAX_IMAGE_PIXELS, TRAIN, Instance, Sample
+from ..layout import Layout
 from ..names import UNNAMED, class_name
-from ..problems import WARNING, Kind
+from ..problems import WARNING, Kind, Problems
 from ..text import number, numbers, stated_size
+from . import IMAGE_TAGS, NO_AREA, SEVERAL_ANNOTATIONS, UNAPPLIED, Content, Reading
 from .class_lists import declare_classes
-from .faults import IMAGE_TAGS, NO_AREA, UNAPPLIED, report_broken_json, reporting
-from .manifests import Manifest, read_manifests
 
-Content = dict[str, Any]
-
-_NOT_DONE = Kind(WARNING, "Tasks that were skipped or never annotated, which are left out")
-_NO_LABEL = Kind(WARNING, f"Regions without a label, which are called `{UNNAMED}`")
-_SEVERAL = Kind(
+_GEOMETRY = {"x", "y", "width", "height", "radiusX", "radiusY", "points", "vertices", "rle"}
+_NO_LABEL = Kind(
     WARNING,
-    "Tasks with several annotations, of which only the latest is read",
-    "To choose another, mark it as ground truth or delete the rest.",
+    f"Regions without a label, which are called `{UNNAMED}`",
+    "If their class is a choice, export JSON: JSON-MIN does not say which region a choice is for.",
 )
 
 
-def read_label_studio(folder: Folder) -> Dataset | None:
-    files = folder.take_json(lambda content: any(map(_is_task, _tasks(content)[:1000])))
-    if not files:
-        return None
-    report_broken_json(folder)
+def read_label_studio(layout: Layout) -> Reading | None:
+    reading = Reading(layout, "Label Studio JSON")
+    files = reading.json_files(lambda content: any(map(_is_task, _as_list(content))))
 
-    # An upload's name loses its spaces and punctuation.
-    uploads = {re.sub(r"[^-\w.]", "", i.name.replace(" ", "_")): i.name for i in folder.images}
+    def read(file: Path) -> None:
+        for task in _full_tasks(_as_list(files[file])):
+            _read_task(task, file, reading)
 
-    def read(manifest: Manifest) -> None:
-        for task in _in_full(_tasks(files[manifest.file])):
-            _read_task(task, _reference(task["data"], manifest, uploads), manifest)
-
-    return declare_classes(read_manifests(folder, "Label Studio JSON", files, read), folder)
+    reading.read_each(files, read)
+    return declare_classes(reading) if reading.dataset.samples else None
 
 
-def _tasks(content: Any) -> list[Any]:
+def _as_list(content: Any) -> list[Any]:
     return content if isinstance(content, list) else [content]
 
 
@@ -53,110 +47,168 @@ def _is_task(task: Any) -> bool:
         return False
     if isinstance(task.get("data"), dict):
         return "annotations" in task or "completions" in task
-    return any("original_width" in region for region in _minimal_regions(task))
+    if isinstance(task.get("task"), dict):
+        return "result" in task
+    lists = (value[:1] for value in task.values() if isinstance(value, list))
+    return any(isinstance(each, dict) and "original_width" in each for own in lists for each in own)
 
 
-def _in_full(entries: list[Content]) -> list[Content]:
+def _full_tasks(entries: list[Content]) -> list[Content]:
     """JSON-MIN and cloud storage have an entry for each annotation, not for each task."""
     tasks: dict[object, Content] = {}
     for position, entry in enumerate(entries):
-        if "data" in entry:
+        if isinstance(entry.get("data"), dict):
             tasks[None, position] = entry
         elif isinstance(entry.get("task"), dict):
             task = tasks.setdefault(entry["task"]["id"], dict(entry["task"], annotations=[]))
             task["annotations"].append(entry)
         else:
             task = tasks.setdefault(entry.get("id", position), dict(data=entry, annotations=[]))
-            result = [dict(value=region) for region in _minimal_regions(entry)]
+            result = _minimal_results(entry)
             if result or entry.get("annotator") or entry.get("annotation_id"):
                 task["annotations"].append(dict(entry, result=result))
     return list(tasks.values())
 
 
-def _minimal_regions(task: Content) -> list[Content]:
-    """JSON-MIN keeps each region's value, under the name of the tool that drew it."""
-    lists = (value for value in task.values() if isinstance(value, list))
-    return [region for regions in lists for region in regions if isinstance(region, dict)]
+def _minimal_results(entry: Content) -> list[Content]:
+    """JSON-MIN repeats a region under each tool that touched it, with only its shape in common."""
+    results = []
+    for values in entry.values():
+        seen = Counter[str]()
+        for value in values if isinstance(values, list) else ():
+            if isinstance(value, dict) and ("original_width" in value or "x" in value):
+                seen[shape := _shape_of(value)] += 1
+                results.append(dict(id=(shape, seen[shape]), value=value))
+    return results
 
 
-def _read_task(task: Content, reference: str, manifest: Manifest) -> None:
-    folder = manifest.folder
+def _shape_of(region: Content) -> str:
+    return repr([region.get(key) for key in _GEOMETRY] + [region.get("rotation") or 0])
+
+
+def _read_task(task: Content, file: Path, reading: Reading) -> None:
     done = task.get("annotations", task.get("completions")) or []
-    done = [annotation for annotation in done if not annotation.get("was_cancelled")]
-    if not done:
-        image = folder.find_image(reference, manifest.file, manifest.split, anywhere=True)
-        folder.problems.add(_NOT_DONE, manifest.file, image.name)
-        folder.explained.add(image)
-        return
+    done = [each for each in done if not (each.get("was_cancelled") or each.get("skipped"))]
     done = [annotation for annotation in done if annotation.get("ground_truth")] or done
-    regions = _regions(max(reversed(done), key=lambda each: str(each.get("updated_at", ""))))
-    sizes = (stated_size(r.get("original_width"), r.get("original_height")) for r in regions)
-    sample = manifest.sample(reference, next(filter(None, sizes), None))
-    sample.relative = sample.stated_size is None
-    if len(done) > 1:
-        folder.problems.add(_SEVERAL, sample)
-    for region in regions:
-        with reporting(folder.problems, sample, f"{sample.image.name}: "):
-            _add_region(sample, region, folder)
+    references = _references(task["data"])
+    if not done:
+        found = (reading.layout.index.find(reference, file, None) for reference in references)
+        for image in (images[0] for images in found if images):
+            split = reading.layout.split_of(image) or TRAIN
+            reading.dataset.unmentioned.append(Sample(image, image, split))
+        return
+    latest = max(reversed(done), key=lambda each: str(each.get("updated_at", "")))
+    regions = _regions(latest["result"] or [])
+    drawn = [region for region in regions if "original_width" in region]
+    if len({region.get("to_name") for region in drawn} - {None}) > 1:
+        raise ValueError(
+            "a task has regions on several <Image> tags, and does not say on which file"
+        )
+    if len(references) > 1 and not all("item_index" in region for region in drawn):
+        raise ValueError("a task has several images, and only JSON says which one a region is on")
+    for position, reference in enumerate(references):
+        own = [region for region in regions if region.get("item_index", 0) == position]
+        sizes = (stated_size(r.get("original_width"), r.get("original_height")) for r in own)
+        sample = reading.sample_in(file, reference, next(filter(None, sizes), None))
+        if len(done) > 1:
+            reading.problems.add(SEVERAL_ANNOTATIONS, sample)
+        for region in own:
+            with reading.reporting(sample, f"{sample.image.name}: "):
+                _add_region(sample, region, reading.problems)
+        sample.relative, sample.background = sample.stated_size is None, not sample.instances
 
 
-def _reference(data: Content, manifest: Manifest, uploads: dict[str, str]) -> str:
-    """From `/data/upload/1/8a3f1c2e-cat.jpg`, `/data/local-files/?d=cat.jpg` or a signed URL."""
-    paths = {}
+def _references(data: Content) -> list[str]:
+    """The paths or URLs of a task's image, or of its list of images."""
+    found = {}
     for key, value in data.items():
-        url = unquote(str(value).rpartition("?d=")[2].partition("?")[0])
-        if (path := PurePosixPath(url.replace("\\", "/"))).suffix.lower() in IMAGE_SUFFIXES:
-            paths[key] = path
-    if "image" not in paths and len({path.name[-12:] for path in paths.values()}) != 1:
+        urls = [url for url in _as_list(value) if isinstance(url, str)]
+        paths = [PurePosixPath(unquote(url.rpartition("?d=")[2].partition("?")[0])) for url in urls]
+        if paths and all(path.suffix.lower() in IMAGE_SUFFIXES for path in paths):
+            found[key] = urls, paths[0].name[-12:]  # one image's path and name end alike
+    if "image" not in found and len({ending for _, ending in found.values()}) != 1:
         raise ValueError("a task's `data` must name exactly one image, or one under `image`")
-    path = paths.get("image") or next(iter(paths.values()))
-    if manifest.folder.find_image(str(path), manifest.file, None).is_file():
-        return str(path)
-    name = re.sub(r"^[0-9a-f]{8}-", "", path.name)  # added on upload
-    return str(path.with_name(uploads.get(name, name)))
+    return found.get("image", next(iter(found.values())))[0]
 
 
-def _regions(annotation: Content) -> list[Content]:
-    """A shape and its label may be two results with one id."""
+def _regions(results: list[Content]) -> list[Content]:
+    """A shape and each of its labels are results with one id."""
     regions: dict[object, Content] = {}
-    for position, result in enumerate(annotation["result"]):
+    for position, result in enumerate(results):
         if "value" in result:  # not a relation
             key, region = result.get("id", position), result | result["value"]
-            shape = (each for each in ("x", "y", "width", "height", "points") if each in region)
-            if any(regions.get(key, {}).get(each, region[each]) != region[each] for each in shape):
-                key = key, position  # a script has given two shapes one id
-            regions.setdefault(key, {}).update(region)
+            first = regions.get(key, {})
+            if any(
+                first[each] != region[each] for each in first.keys() & region.keys() & _GEOMETRY
+            ):
+                key, first = (key, position), {}  # a script has given two shapes one id
+            labels = [name for each in region if each.endswith("labels") for name in region[each]]
+            regions[key] = first | region | dict(names=first.get("names", []) + labels)
     return list(regions.values())
 
 
-def _add_region(sample: Sample, region: Content, folder: Folder) -> None:
-    names = [name for key, value in region.items() if key.endswith("labels") for name in value]
-    names = names or region.get("choices") or [path[-1] for path in region.get("taxonomy", [])]
-    if len(set(names)) > 1 and region.keys() & {"x", "points"}:
-        raise ValueError(f"a region has several labels: {', '.join(names)}")
+def _add_region(sample: Sample, region: Content, problems: Problems) -> None:
+    taxonomy = [path[-1] for path in region.get("taxonomy", [])]
+    names = list(dict.fromkeys(region["names"] or region.get("choices") or taxonomy))
     name = class_name(names[0]) if names else UNNAMED
-    width, height = (side / 100 for side in sample.stated_size or (1, 1))
-    if region.keys() & {"rle", "imageDataURL", "radiusX", "vertices"}:
-        raise ValueError(
-            "brush masks, ellipses and vectors are not read. Export brush labels as COCO or PNG, "
-            "and redraw the others as polygons"
-        )
-    if not names and region.keys() & {"points", "height"}:
-        folder.problems.add(_NO_LABEL, sample)
+    if (instance := _instance(name, region, sample.stated_size)) is None:
+        kind = NO_AREA if region.keys() & _GEOMETRY else IMAGE_TAGS
+        problems.add(kind, sample, str(region.get("type", name)), file=True)
+        return
+    if len(names) > 1:
+        raise ValueError(f"a region has several labels: {', '.join(names)}")
+    if not names:
+        problems.add(_NO_LABEL, sample)
     if region.get("image_rotation"):
-        folder.problems.add(UNAPPLIED, sample, "`image_rotation`")
-    if "points" in region:
-        points = (numbers(point) for point in region["points"])
-        sample.add(
-            Instance(name, outline=[[v for x, y in points for v in (x * width, y * height)]])
-        )
-    elif "height" in region:
-        x, y, across, down = (number(region[key]) for key in ("x", "y", "width", "height"))
-        box = [x * width, y * height, across * width, down * height]
-        angle = math.radians(number(region.get("rotation") or 0))  # about the top left corner
-        if angle and sample.relative:
-            raise ValueError("a rotated box needs `original_width` and `original_height`")
-        sample.add(geometry.box_instance(name, box, angle, box[:2]))
-    else:
-        kind = NO_AREA if "x" in region else IMAGE_TAGS
-        folder.problems.add(kind, sample, str(region.get("type", name)), file=True)
+        problems.add(UNAPPLIED, sample, "`image_rotation`")
+    sample.add(instance)
+
+
+def _instance(name: str, region: Content, size: tuple[int, int] | None) -> Instance | None:
+    def pixels(*values: Any) -> list[float]:
+        return [number(value) * (size or (1, 1))[at % 2] / 100 for at, value in enumerate(values)]
+
+    angle = math.radians(number(region.get("rotation") or 0))
+    vertices = region.get("vertices", []) if region.get("closed") else []
+    if "imageDataURL" in region or any(vertex.get("isBezier") for vertex in vertices):
+        raise ValueError("bitmasks and curved vectors are not read. Use the brush or polygons")
+    if size is None and (angle or "rle" in region):
+        raise ValueError("a rotated or brushed region needs `original_width` and `original_height`")
+    if size and "rle" in region:
+        return Instance(name, outline=rle.encode(_brushed_pixels(region["rle"], *size)))
+    if points := region.get("points") or [(vertex["x"], vertex["y"]) for vertex in vertices]:
+        return Instance(name, outline=[pixels(*(value for x, y in points for value in (x, y)))])
+    if "radiusX" in region:  # x and y are its centre, though the manual calls them a corner
+        x, y, across, down = pixels(*(region[key] for key in ("x", "y", "radiusX", "radiusY")))
+        return Instance(name, outline=[geometry.ellipse(x, y, across, down, angle)])
+    if "height" in region:
+        box = pixels(*(region[key] for key in ("x", "y", "width", "height")))
+        return geometry.box_instance(name, box, angle, pivot=box[:2])
+    return None
+
+
+def _brushed_pixels(code: Any, width: int, height: int) -> np.ndarray:
+    """HxW booleans from a brush's `rle`, which packs an RGBA image as a stream of bits.
+
+    It begins with the number of values, the bits in a value, and four sizes for a run's length.
+    Each run says whether it repeats one value, which of the sizes its length has, and its length.
+    """
+    packed = np.array(numbers(code), np.uint8)
+    bits, at = np.unpackbits(packed), 0
+
+    def take(size: int, count: int = 1) -> np.ndarray:
+        nonlocal at
+        at += size * count
+        return bits[at - size * count : at].reshape(count, size) @ (1 << np.arange(size)[::-1])
+
+    total, value_size, length_sizes = int(take(32)[0]), int(take(5)[0]) + 1, take(4, 4) + 1
+    if total != 4 * width * height or width * height > MAX_IMAGE_PIXELS:
+        raise ValueError(f"a brush's `rle` is not for an image of {width}x{height}")
+    values, filled = np.zeros(total, np.uint8), 0
+    while filled < total:
+        repeats, size_index = divmod(int(take(3)[0]), 4)
+        length = int(take(int(length_sizes[size_index]))[0]) + 1
+        values[filled : filled + length] = take(value_size, 1 if repeats else length)
+        filled += length
+    alpha = values[3::4].reshape(height, width)
+    return alpha > alpha.max() / 2

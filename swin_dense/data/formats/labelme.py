@@ -1,30 +1,22 @@
 """LabelMe: one JSON file for each image. Shapes with one label and `group_id` are one object."""
 
 import base64
-import hashlib
 import io
 import math
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from ...images import rle
 from ...images.probing import probe_image
-from ...outputs import claim_output
 from .. import geometry
-from ..description import DETECTION, MAX_IMAGE_PIXELS, Dataset, Instance, Polygon, Rle, Sample
-from ..folder import Folder
+from ..description import MAX_IMAGE_PIXELS, Instance, Polygon, Rle, Sample
+from ..layout import Layout
 from ..names import class_name, is_background_marker
-from ..problems import NOTE, Kind
+from ..problems import NOTE, Kind, Problems
 from ..text import numbers, stated_size
+from . import IMAGE_TAGS, NO_AREA, UNAPPLIED, Content, Reading, changes_shape
 from .class_lists import declare_classes
-from .faults import IMAGE_TAGS, NO_AREA, UNAPPLIED, changes_shape, report_broken_json, reporting
-from .pairing import ImageIndex, require_one_label_each, sample_for
-from .split_lists import apply_split_lists, find_split_lists
-
-Content = dict[str, Any]
 
 _IDLE_BACKGROUND = Kind(
     NOTE,
@@ -33,56 +25,36 @@ _IDLE_BACKGROUND = Kind(
 )
 
 
-def read_labelme(folder: Folder) -> Dataset | None:
-    files = folder.take_json(lambda content: isinstance(content, dict) and "shapes" in content)
-    if not files:
-        return None
-    report_broken_json(folder)
-    images = ImageIndex(folder)
-    samples = []
+def read_labelme(layout: Layout) -> Reading | None:
+    reading = Reading(layout, "LabelMe")
+    files = reading.json_files(lambda content: isinstance(content, dict) and "shapes" in content)
     for file, content in files.items():
-        sample = sample_for(None, file, folder)
-        with reporting(folder.problems, sample):
-            sample = sample_for(_image_of(file, content, images, folder), file, folder)
+        images = layout.index.named_as(file, stated=str(content.get("imagePath") or ""))
+        if not images and content.get("imageData"):
+            with reading.reporting(file):
+                images = [reading.save(f"{file.stem}.img", base64.b64decode(content["imageData"]))]
+        sample = reading.sample_of(file, images)
+        with reading.reporting(sample):
             sample.stated_size = stated_size(content.get("imageWidth"), content.get("imageHeight"))
-            samples.append(sample)
             if isinstance(flags := content.get("flags"), dict) and any(flags.values()):
-                folder.problems.add(IMAGE_TAGS, sample, file=True)
-            _add_shapes(sample, content["shapes"] or [], folder)
-    require_one_label_each(samples, folder)
-    samples = apply_split_lists(samples, find_split_lists(folder), folder)
-    folder.explained.update(files)
-    return declare_classes(Dataset(folder.root, "LabelMe", DETECTION, samples), folder)
+                reading.problems.add(IMAGE_TAGS, sample, file=True)
+            _add_shapes(sample, content["shapes"] or [], reading.problems)
+        sample.background = not sample.instances
+    return declare_classes(reading) if files else None
 
 
-def _image_of(file: Path, content: Content, images: ImageIndex, folder: Folder) -> Path:
-    """A namesake comes first: renaming a pair of files leaves `imagePath` as it was."""
-    stated = str(content.get("imagePath") or "")
-    image = images.find(file, hint=stated) or folder.find_image(
-        stated or f"{file.stem}.*", file, folder.split_of(file)
-    )
-    if image.is_file() or not content.get("imageData"):
-        return image
-    pixels = base64.b64decode(content["imageData"])
-    copy = folder.scratch / "images" / hashlib.sha256(pixels).hexdigest()[:16] / f"{file.stem}.img"
-    claim_output(folder.scratch)
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    copy.write_bytes(pixels)
-    return copy
-
-
-def _add_shapes(sample: Sample, shapes: list[Content], folder: Folder) -> None:
+def _add_shapes(sample: Sample, shapes: list[Content], problems: Problems) -> None:
     groups: dict[tuple[str, object], list[Content]] = {}
     for position, shape in enumerate(shapes):
         name = class_name(shape["label"])
         if not name:
             raise ValueError(f"shape {position + 1} has no label")
-        shape["shape_type"] = str(shape.get("shape_type") or "polygon").strip().lower()
+        shape = dict(shape, shape_type=str(shape.get("shape_type") or "polygon").strip().lower())
         if shape["shape_type"] in ("point", "points", "line", "linestrip"):
-            folder.problems.add(NO_AREA, sample, name, file=True)
+            problems.add(NO_AREA, sample, name, file=True)
             continue
         for field in filter(shape.get, filter(changes_shape, shape)):
-            folder.problems.add(UNAPPLIED, sample, f"`{field}`", file=True)
+            problems.add(UNAPPLIED, sample, f"`{field}`", file=True)
         group = shape.get("group_id")
         key = position if group in (None, "") else str(group)
         if not is_background_marker(name):
@@ -94,7 +66,7 @@ def _add_shapes(sample: Sample, shapes: list[Content], folder: Folder) -> None:
         for parts in holed:
             parts.append(shape)
         if not holed:
-            folder.problems.add(_IDLE_BACKGROUND, sample, file=True)
+            problems.add(_IDLE_BACKGROUND, sample, file=True)
     for (name, _), parts in groups.items():
         sample.add(_instance(name, parts, sample))
 

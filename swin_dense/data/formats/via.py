@@ -7,49 +7,47 @@ from typing import Any
 
 from ...errors import DataError
 from .. import geometry
-from ..description import Dataset, Instance
-from ..folder import Folder
+from ..description import Instance
+from ..layout import Layout
 from ..names import UNNAMED, class_name, loose
-from ..problems import NOTE, Kind, listing
-from ..text import number, numbers
-from .class_lists import declare_classes, find_class_list
-from .faults import IMAGE_TAGS, NO_AREA, report_broken_json, reporting
-from .manifests import Manifest, read_manifests
-from .tables import Columns, Table, find_table
-
-Content = dict[str, Any]
+from ..problems import NOTE, listing
+from ..text import Columns, Table, find_table, number, numbers
+from . import IMAGE_TAGS, NO_AREA, Content, Reading
+from .class_lists import declare_classes, read_class_list
 
 _CLASS_KEYS = ("class", "class name", "label", "category", "name", "names", "type", "object")
 _HEADINGS = dict(
     file="filename", shape_attributes="regionshapeattributes", region_attributes="regionattributes"
 )
-_NO_REGIONS = Kind(NOTE, "Images without a region, which count as showing no objects")
 
 
-def read_via(folder: Folder) -> Dataset | None:
-    files = {file: _entries(content) for file, content in folder.take_json(_entries).items()}
-    tables = (find_table(file, _columns) for file in folder.files(".csv", ".tsv"))
+def read_via(layout: Layout) -> Reading | None:
+    reading = Reading(layout, "VIA")
+    files = {file: _entries(content) for file, content in reading.json_files(_entries).items()}
+    tables = (find_table(file, _columns) for file in layout.label_files(".csv", ".tsv"))
     files |= {table.file: _table_entries(table) for table in tables if table}
     if not files:
         return None
-    report_broken_json(folder)
-    key = _class_key(files, folder)
+    key = _class_key(files, reading)
 
-    def read(manifest: Manifest) -> None:
-        for entry in files[manifest.file]:
-            sample = manifest.sample(entry["filename"])
-            if not _regions(entry):
-                tagged = any((entry.get("file_attributes") or {}).values())
-                folder.problems.add(IMAGE_TAGS if tagged else _NO_REGIONS, sample)
+    def read(file: Path) -> None:
+        options = _options(file, key, reading)
+        reading.dataset.classes += sorted(options.values())
+        for entry in files[file]:
+            sample = reading.sample_in(file, entry["filename"])
+            if not _regions(entry) and any((entry.get("file_attributes") or {}).values()):
+                reading.problems.add(IMAGE_TAGS, sample)
             for region in _regions(entry):
-                with reporting(folder.problems, sample, f"{sample.image.name}: "):
+                with reading.reporting(sample, f"{sample.image.name}: "):
                     shape = region["shape_attributes"]
                     if shape["name"] in ("point", "polyline"):
-                        folder.problems.add(NO_AREA, sample, shape["name"], file=True)
+                        reading.problems.add(NO_AREA, sample, shape["name"], file=True)
                     else:
-                        sample.add(_instance(_class_of(region, key), shape))
+                        value = _class_of(region, key)
+                        sample.add(_instance(options.get(value, value), shape))
 
-    return declare_classes(read_manifests(folder, "VIA", files, read), folder)
+    reading.read_each(files, read)
+    return declare_classes(reading)
 
 
 def _entries(content: Any) -> list[Content]:
@@ -85,16 +83,19 @@ def _regions(entry: Content) -> list[Content]:
     return [each for each in (regions.values() if isinstance(regions, dict) else regions) if each]
 
 
-def _class_key(files: dict[Path, list[Content]], folder: Folder) -> str | None:
+def _class_key(files: dict[Path, list[Content]], reading: Reading) -> str | None:
     """VIA has no class field: each project names its own attributes."""
     values = defaultdict(set)
     for file, entries in files.items():
-        with reporting(folder.problems, file):
+        with reading.reporting(file):
             for region in (region for entry in entries for region in _regions(entry)):
                 for key, value in (region.get("region_attributes") or {}).items():
                     values[key].update(_names(value))
+            for key in values:
+                options = _options(file, key, reading)
+                values[key] = {options.get(value, value) for value in values[key]}
     keys = {key for key in values if values[key]}
-    listed = {entry.name for entry in find_class_list(folder, for_masks=False)}
+    listed = {entry.name for entry in read_class_list(reading)}
     named = {key for key in keys if values[key] <= listed} or keys & {"class"}
     named = named or {key for key in keys if loose(key) in _CLASS_KEYS} or keys
     if len(named) > 1:
@@ -103,8 +104,31 @@ def _class_key(files: dict[Path, list[Content]], folder: Folder) -> str | None:
             "any could be the class. List the right one's values in classes.txt, one on each line."
         )
     if named and not values[min(named)] <= listed:
-        folder.problems.say(NOTE, f"The regions' attribute `{min(named)}` is read as their class")
+        reading.problems.say(NOTE, f"The regions' attribute `{min(named)}` is read as their class")
     return min(named, default=None)
+
+
+def _options(file: Path, key: str | None, reading: Reading) -> dict[str, str]:
+    """The names of an attribute's options, by the ids that regions store.
+
+    They are in the project, or in a file of exported attributes. VIA shows an option's
+    description, or its id if it has none. A class list of the ids keeps those as the names.
+    """
+    contents = reading.layout.json
+    for source in (file, *contents):
+        if not isinstance(content := contents.get(source), dict):
+            continue
+        attributes = content.get("_via_attributes", content).get("region")
+        if isinstance(attributes, dict) and key in attributes:
+            reading.used.add(source)
+            options = attributes[key].get("options") or {}
+            names = {
+                class_name(i): class_name(text) or class_name(i) for i, text in options.items()
+            }
+            listed = {entry.name for entry in read_class_list(reading)}
+            are_pictures = attributes[key].get("type") == "image"
+            return {i: i for i in names} if are_pictures or listed & names.keys() else names
+    return {}
 
 
 def _names(value: Any) -> list[str]:

@@ -7,56 +7,43 @@ from xml.etree import ElementTree
 from ...errors import DataError
 from ...progress import tracked
 from .. import geometry
-from ..description import DETECTION, Dataset, Instance
-from ..folder import Folder
+from ..description import Instance
+from ..layout import Layout
 from ..names import class_name
 from ..text import flag, number, read_xml, stated_size
+from . import BAD_LABEL, UNAPPLIED, Reading
 from .class_lists import declare_classes
-from .faults import BAD_LABEL, UNAPPLIED, reporting
-from .pairing import ImageIndex, require_one_label_each, sample_for
-from .split_lists import apply_split_lists, find_split_lists
 
 _SIDES = ("width", "height")
 _ROTATED = ("cx", "cy", "w", "h", "angle")
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 
 
-def read_voc(folder: Folder) -> Dataset | None:
+def read_voc(layout: Layout) -> Reading | None:
     # GDAL writes NAME.tif.aux.xml beside images.
-    files = [file for file in folder.files(".xml") if not file.stem.endswith(".aux")]
-    if not files:
-        return None
-    images = ImageIndex(folder)
-    samples, broken = [], []
+    files = [file for file in layout.label_files(".xml") if not file.stem.endswith(".aux")]
+    reading, has_broken_labels = Reading(layout, "Pascal VOC XML"), False
     for file in tracked(files, "Reading labels", len(files)):
         try:
             root = read_xml(file)
         except DataError as error:
-            broken.append((file, str(error)))
+            reading.problems.add(BAD_LABEL, file, str(error))
+            has_broken_labels |= bool(layout.index.named_as(file))
             continue
         if root.tag != "annotation":
             continue
-        # A namesake comes first: renaming a pair of files leaves <filename> as it was.
-        stated = (root.findtext("filename") or "").strip()
-        image = images.find(file, hint=stated)
-        if image is None and stated:
-            image = folder.find_image(stated, file, folder.split_of(file))
-        samples.append(sample := sample_for(image, file, folder))
-        with reporting(folder.problems, sample):
+        sample = reading.sample_of(
+            file, layout.index.named_as(file, stated=_text(root, "filename"))
+        )
+        sample.background = root.find("object") is None
+        with reading.reporting(sample):
             sample.stated_size = stated_size(*(_text(root, f"size/{s}") for s in _SIDES))
             for element in root.findall("object"):
                 if not flag(_text(element, "deleted")):  # LabelMe's web tool keeps these
                     sample.add(_instance(element))
                     for tag in _unapplied(element):
-                        folder.problems.add(UNAPPLIED, sample, f"<{tag}>", file=True)
-    if not samples and not any(images.candidates(file) for file, _ in broken):
-        return None
-    for file, message in broken:
-        folder.problems.add(BAD_LABEL, file, message)
-    require_one_label_each(samples, folder)
-    folder.explained.update(sample.source for sample in samples)
-    samples = apply_split_lists(samples, find_split_lists(folder, "Main"), folder)
-    return declare_classes(Dataset(folder.root, "Pascal VOC XML", DETECTION, samples), folder)
+                        reading.problems.add(UNAPPLIED, sample, f"<{tag}>", file=True)
+    return declare_classes(reading) if reading.dataset.samples or has_broken_labels else None
 
 
 def _text(element: ElementTree.Element, path: str) -> str:

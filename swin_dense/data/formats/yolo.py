@@ -1,24 +1,19 @@
 """YOLO: one text file for each image, a line for each object, in fractions of the image's size."""
 
 import re
-from collections import defaultdict
-from pathlib import Path
 
 import numpy as np
 
 from ...errors import DataError
 from ...progress import tracked
-from ..description import DETECTION, IGNORED_LABEL, TEST, TRAIN, Dataset, Instance, Sample, spread
-from ..folder import YAML_SUFFIXES, Folder
-from ..names import holds_labels
-from ..problems import ERROR, NOTE, WARNING, Kind
-from ..text import number, read_lines, read_start
-from .choices import is_many, path_for
-from .class_lists import find_class_list, is_class_list, without_total
-from .faults import BAD_LABEL, KEYPOINTS, UNAPPLIED, reporting
-from .pairing import ImageIndex, require_one_label_each, sample_for
-from .split_lists import apply_split_lists, find_split_lists
-from .yolo_settings import UNLISTED, Settings, find_settings, stated_images
+from ..description import IGNORED_LABEL, TRAIN, Instance, Sample, spread
+from ..layout import YAML_SUFFIXES, Layout, grouped, path_for
+from ..names import class_name, holds_labels
+from ..problems import WARNING, Kind
+from ..text import number, read_json, read_lines, read_start
+from . import BAD_LABEL, KEYPOINTS, UNAPPLIED, Reading
+from .class_lists import is_class_list, read_class_list, without_total
+from .split_lists import find_data_yaml, list_images, ultralytics_label_path
 
 Row = tuple[Sample, int, list[float]]  # with its line number
 
@@ -26,161 +21,128 @@ _LARGEST_FRACTION = 2.0  # a box may overhang; beyond this, the numbers are pixe
 _ROW = re.compile(r"(?m)^\s*\d+(\.0*)?([ \t,;]+[-+\d.eE]+){4,}\s*(#.*)?$")
 _WHOLE_NUMBERS = re.compile(r"(-?\d+,){7,9}-?\d+,?\s")  # MOT's and VisDrone's rows
 
-_NO_FILE = Kind(NOTE, "Images without a label file, which count as showing no objects")
-_MANY_WITHOUT = Kind(WARNING, _NO_FILE.summary, "If they are not labelled yet, move them out.")
-_MISPLACED = Kind(
-    ERROR,
-    "Labelled images that data.yaml does not list, while it states a path that does not exist",
-    "Correct the path, or remove it.",
-)
 _NO_NAMES = Kind(
     WARNING,
     "No data.yaml or classes.txt names the classes, so they are named by their numbers",
     "To name them, add classes.txt with one name on each line.",
 )
+_SCORED = Kind(
+    WARNING,
+    "Polygons that end in a confidence score, as a model's predictions do, which is not read",
+    "If nobody has checked these labels, scores on them say little.",
+)
 
 
-def read_yolo(folder: Folder) -> Dataset | None:
-    texts = {file: None for file in folder.files(".txt") if not is_class_list(file)}
-    if not texts and not folder.all_files(*YAML_SUFFIXES):
-        return None
-    settings = find_settings(folder)
-    splits = stated_images(settings, folder) if settings else {}
-    if folder.images_path:
-        splits = {image: splits[image] for image in folder.images if image in splits}
-    samples = _pair(texts, splits, folder)
+def read_yolo(layout: Layout) -> Reading | None:
+    reading = Reading(layout, "YOLO")
+    if settings := find_data_yaml(layout):
+        list_images(settings, reading)
+    _add_label_files(reading)
+    samples = reading.dataset.samples
     if not samples:
         return None
     samples.sort(key=lambda sample: sample.source.parts)
-    require_one_label_each(samples, folder)
-    samples = _in_splits(samples, splits, settings, folder)
-    names = settings.names if settings else {}
+    notes = _label_studio_names(reading)
+    names = (settings and settings.names) or _listed_names(reading, notes)
     if not names:
-        entries = find_class_list(folder, for_masks=False)
-        names = {entry.value: entry.name or IGNORED_LABEL for entry in entries}
-    if not names:
-        folder.problems.add(_NO_NAMES)
-        names = {index: str(index) for index in range(settings.numbered if settings else 0)}
-    _add_objects(samples, names, bool(settings and settings.has_keypoints), folder)
+        reading.problems.add(_NO_NAMES)
+        names = {index: str(index) for index in range(settings.class_count if settings else 0)}
+    _add_objects(reading, names, bool(settings and "kpt_shape" in settings.content))
+    for sample in samples:  # Label Studio also writes an empty file for a task that nobody opened
+        sample.background = not (sample.instances or notes)
+
+    # By YOLO's convention, an image among labelled ones needs no file if it shows nothing.
+    labelled = {sample.image for sample in samples}
+    beside = {sample.image.parent: sample.split for sample in samples}
+    bare = dict.fromkeys([*(i for i in layout.images if i.parent in beside), *reading.listed])
+    for image in (image for image in bare if image not in labelled):
+        samples.append(sample := Sample(image, image, beside.get(image.parent, TRAIN)))
+        sample.background = image.parent not in beside  # data.yaml lists a folder without labels
     used = {instance.name for sample in samples for instance in sample.instances}
     classes = [name for name in dict.fromkeys(names.values()) if name != IGNORED_LABEL]
-    classes = classes if settings or folder.legacy else without_total(classes, used)
-    return Dataset(folder.root, "YOLO", DETECTION, samples, classes or sorted(used, key=int))
+    classes = classes if settings else without_total(classes, used)
+    reading.dataset.classes = classes or sorted(used, key=int)
+    return reading
 
 
-def _pair(texts: dict[Path, None], splits: dict[Path, str], folder: Folder) -> list[Sample]:
+def _add_label_files(reading: Reading) -> None:
     """A listed image's labels are where Ultralytics looks. Other files go by their names."""
-    samples = []
-    for image in splits:
-        parts = list(image.with_suffix(".txt").parts)
-        if "images" in parts:
-            parts[len(parts) - 1 - parts[::-1].index("images")] = "labels"
-        file = Path(*parts)
-        outside = not folder.labels_path or folder.labels_path.suffix in YAML_SUFFIXES
-        if file in texts or (outside and file.is_file() and not is_class_list(file)):
-            samples.append(sample_for(image, file, folder))
-    done = {sample.source for sample in samples}
-    by_folder = defaultdict(list)
-    for file in texts:
-        if file not in done and file not in folder.explained:
-            by_folder[file.parent].append(file)
-    if not by_folder:
-        return samples
-    images = ImageIndex(folder)
-    label_folders, paired = {file.parent for file in done}, {sample.image for sample in samples}
-    for place, files in by_folder.items():
-        named = [file for file in files if images.candidates(file)]
-        again = sum(paired.issuperset(images.candidates(file)) for file in named) if paired else 0
-        if again > len(named) / 2:
+    layout, samples = reading.layout, reading.dataset.samples
+    texts = dict.fromkeys(file for file in layout.label_files(".txt") if not is_class_list(file))
+    follows_yaml = not layout.location.labels or layout.location.labels.suffix in YAML_SUFFIXES
+    for image in reading.listed:
+        file = ultralytics_label_path(image, "labels", ".txt")
+        if file in texts or (follows_yaml and file.is_file() and not is_class_list(file)):
+            reading.sample_of(file, [image])
+    done, paired = reading.used | {s.source for s in samples}, {s.image for s in samples}
+    label_folders = {sample.source.parent for sample in samples}
+    for place, files in grouped((f for f in texts if f not in done), lambda f: f.parent).items():
+        images = {file: layout.index.named_as(file) for file in files}
+        named = [file for file in files if images[file]]
+        if sum(paired.issuperset(images[file]) for file in named) > len(named) / 2:
             continue  # another version of the labels, or predictions
         starts = [text for file in spread(named, 50) if (text := read_start(file, 4096)).strip()]
-        all_empty = named and not starts and (splits or holds_labels(place.name) or samples)
+        all_empty = named and not starts and (reading.listed or holds_labels(place.name) or samples)
         if place in label_folders or all_empty or any(map(_has_rows, starts)):
-            pairs = ((images.find(file), file) for file in files)
-            samples += [
-                sample_for(image, file, folder)
-                for image, file in pairs
-                if image or _has_rows(read_start(file, 4096))  # not a README or a split's list
-            ]
-    return samples
+            for file in files:
+                if images[file] or _has_rows(read_start(file, 4096)):  # not a README or a list
+                    reading.sample_of(file, images[file])
 
 
 def _has_rows(text: str) -> bool:
     return bool(_ROW.search(text)) and not _WHOLE_NUMBERS.match(text)
 
 
-def _in_splits(
-    samples: list[Sample], splits: dict[Path, str], settings: Settings | None, folder: Folder
-) -> list[Sample]:
-    """By YOLO's convention, an image among labelled ones needs no file if it shows nothing."""
-    labelled = {sample.image for sample in samples}
-    beside = {sample.image.parent: sample.split for sample in samples}
-    images = dict.fromkeys(image for image in folder.images if image.parent in beside)
-    images.update(dict.fromkeys({} if folder.legacy else splits))
-    samples += [
-        Sample(image, image, beside.get(image.parent, TRAIN))
-        for image in images
-        if image not in labelled
-    ]
-    for sample in samples:
-        sample.split = splits.get(sample.image, sample.split)
-    lost = {split for split, _ in settings.missing} - set(splits.values()) if settings else set()
-    if splits and TRAIN in {*splits.values(), *lost} and not folder.legacy:
-        used = {sample.source.parent for sample in samples if sample.image in splits}
-        folder.explained.update(sample.source for sample in samples)
-        samples = [
-            sample
-            for sample in samples
-            if sample.image in splits
-            or folder.split_of(sample.image) in lost  # its folder has the lost split's name
-            or (sample.image.suffix == ".*" and sample.source.parent in used)  # a missing image
-        ]
-        kept, unsure = {sample.image for sample in samples}, lost - {s.split for s in samples}
-        for image in folder.images:
-            if image not in kept and not folder.is_among_labels(image):
-                misplaced = image in labelled and unsure - {TEST}
-                folder.problems.add(_MISPLACED if misplaced else UNLISTED, image)
-                folder.explained.add(image)
-    else:
-        places = settings.places if settings else []
-        lists = [(split, place) for place, split in places if place.suffix == ".txt"]
-        samples = apply_split_lists(samples, lists or find_split_lists(folder), folder)
-    with_labels = {sample.split for sample in samples if sample.source is not sample.image}
-    bare = [s for s in samples if s.source is s.image and s.split in with_labels]
-    for sample in bare:
-        folder.problems.add(_MANY_WITHOUT if is_many(len(bare), len(samples)) else _NO_FILE, sample)
-    return samples
+def _label_studio_names(reading: Reading) -> dict[int, str]:
+    """From its notes.json. A project can set the ids, so classes.txt need not be in their order."""
+    for file in reading.layout.files(".json"):
+        if file.name == "notes.json" and '"categories"' in read_start(file):
+            reading.used.add(file)
+            with reading.reporting(file):
+                categories = read_json(file)["categories"]
+                return {int(number(each["id"])): class_name(each["name"]) for each in categories}
+    return {}
 
 
-def _add_objects(
-    samples: list[Sample], names: dict[int, str], has_keypoints: bool, folder: Folder
-) -> None:
+def _listed_names(reading: Reading, notes: dict[int, str]) -> dict[int, str]:
+    listed = {entry.value: entry.name or IGNORED_LABEL for entry in read_class_list(reading)}
+    if notes and set(listed.values()) <= set(notes.values()):
+        listed = notes
+    elif len(listed) == len(notes):  # the classes were renamed in classes.txt
+        listed = dict(zip(notes, listed.values(), strict=True))
+    return dict(sorted(listed.items()))
+
+
+def _add_objects(reading: Reading, names: dict[int, str], has_keypoints: bool) -> None:
+    samples, problems = reading.dataset.samples, reading.problems
     rows: list[Row] = []
     for sample in tracked(samples, "Reading labels", len(samples)):
         sample.relative = True
-        with reporting(folder.problems, sample):
-            lines = read_lines(sample.source) if sample.source is not sample.image else []
-            for position, line in enumerate(lines, 1):
+        with reading.reporting(sample):
+            for position, line in enumerate(read_lines(sample.source), 1):
                 if line := line.partition("#")[0].strip():
                     try:
                         rows.append((sample, position, _numbers(line)))
                     except ValueError as error:
-                        detail = f"line {position}: {error}"
-                        folder.problems.add(BAD_LABEL, sample, detail, file=True)
+                        problems.add(BAD_LABEL, sample, f"line {position}: {error}", file=True)
     long = [row for row in rows if len(row[2]) > 6 - has_keypoints]
-    if long and (has_keypoints or _are_keypoints(long, folder)):
+    if long and (has_keypoints or _are_keypoints(long, reading)):
         for sample in dict.fromkeys(sample for sample, _, _ in long):
-            folder.problems.add(KEYPOINTS, sample, file=True)
+            problems.add(KEYPOINTS, sample, file=True)
         rows = [(sample, position, values[:5]) for sample, position, values in rows]
+    # A model scores every row. One odd row among whole polygons has lost a number.
+    unscored = {sample for sample, _, values in long if len(values) % 2 or not 0 < values[-1] <= 1}
     for sample, position, values in rows:
         if len(values) == 6:
             detail = f"line {position}: a sixth number, such as a confidence or an angle"
-            folder.problems.add(UNAPPLIED, sample, detail, file=True)
+            problems.add(UNAPPLIED, sample, detail, file=True)
             values.pop()
+        elif len(values) > 6 and sample not in unscored:
+            problems.add(_SCORED, sample, f"line {position}: {values.pop():g}", file=True)
         try:
             sample.add(_instance(values, names))
         except ValueError as error:
-            folder.problems.add(BAD_LABEL, sample, f"line {position}: {error}", file=True)
+            problems.add(BAD_LABEL, sample, f"line {position}: {error}", file=True)
 
 
 def _numbers(line: str) -> list[float]:
@@ -188,27 +150,25 @@ def _numbers(line: str) -> list[float]:
     return [number(cell) for cell in cells]
 
 
-def _are_keypoints(rows: list[Row], folder: Folder) -> bool:
+def _are_keypoints(rows: list[Row], reading: Reading) -> bool:
     """A pose row is a box, then points with or without a visibility. It can pass for a polygon."""
     some = [np.array(values[1:]) for _, _, values in spread(rows, 500)]
+    is_odd = any(len(row) % 2 for row in some)  # as no polygon is
     if all(len(row) % 3 == 1 for row in some):
         flags = {value for row in some for value in row[6::3]}
         at_edge = any(value in (0, 1) for row in some for value in row[:4])
-        is_odd = any(len(row) % 2 for row in some)  # as no polygon is
         if flags <= {0, 1, 2} and (2 in flags or is_odd or (1 in flags and not at_edge)):
             return True
     step = next((step for step in (2, 3) if _fit_poses(some, step)), None)
-    if step is None or folder.legacy:
-        return False
-    if any(len(row) % 2 for row in some):
-        return True
-    files = list({sample.source: None for sample, _, _ in rows})
+    if step is None or is_odd:
+        return step is not None
+    layout, files = reading.layout, list({sample.source: None for sample, _, _ in rows})
     summary = f"The rows of {files[0]} and its neighbours fit a box with keypoints, or a polygon"
     remedy = f"For keypoints, put `kpt_shape: [{(len(some[0]) - 4) // step}, {step}]` in data.yaml."
-    if not folder.settled:
-        command = folder.command(labels=path_for(files, folder.images[:1]))
+    if not layout.labels_are_named:
+        command = layout.location.command(labels=path_for(files, layout.images[:1]))
         raise DataError(f"{summary}.\n{remedy} For polygons:\n  {command}")
-    folder.problems.say(WARNING, f"{summary}. They are read as polygons", remedy)
+    reading.problems.say(WARNING, f"{summary}. They are read as polygons", remedy)
     return False
 
 

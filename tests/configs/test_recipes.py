@@ -33,7 +33,7 @@ UPSTREAM = {
 DETECTORS = [
     name
     for name in shipped_configs()
-    if name.endswith("coco") and not name.startswith(("dino", "mask2former"))
+    if name.endswith("coco") and not name.startswith(("dino", "mask2former")) and "lite" not in name
 ]
 
 

@@ -37,6 +37,9 @@ PUBLISHED = {
     "dino_swin_l_coco": (218_332_544, None),
 }
 UNPUBLISHED = {
+    "mask_rcnn_lite_swin_t_coco",
+    "faster_rcnn_lite_swin_t_coco",
+    "upernet_lite_swin_t_ade20k",
     "faster_rcnn_swin_t_coco",
     "htc_swin_t_coco",
     "htc_swin_b_coco",

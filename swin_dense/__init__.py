@@ -7,6 +7,8 @@ importing `swin_dense.openmmlab`. Names resolve on first use, so this import loa
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .installation import require_opencv
+
 if TYPE_CHECKING:
     from .api import evaluate, train
     from .backbone import SwinDense
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from .errors import UserError
     from .exporting.export import Export, export
     from .inference.predictor import Predictor
+    from .plan.plan import Plan
     from .tasks.classification.result import Classification
     from .tasks.detection.result import Detections
     from .tasks.segmentation.result import Segmentation
@@ -25,6 +28,7 @@ __all__ = [
     "Classification",
     "Detections",
     "Export",
+    "Plan",
     "Predictor",
     "Run",
     "Segmentation",
@@ -41,6 +45,7 @@ _HOMES = {
     "Classification": ".tasks.classification.result",
     "Detections": ".tasks.detection.result",
     "Segmentation": ".tasks.segmentation.result",
+    "Plan": ".plan.plan",
     "Run": ".training.runs",
     "check": ".data",
     "evaluate": ".api",
@@ -57,6 +62,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in ("SwinDense", "UserError", "load_weights"):
+        require_opencv()
     return getattr(import_module(_HOMES[name], __name__), name)
 
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from .errors import ConfigError, DataError
 from .messages import option
@@ -36,6 +36,10 @@ def _is_path(value: Any) -> bool:
     return isinstance(value, str | os.PathLike) and value != ""
 
 
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
 def one_of(*choices: str) -> Kind:
     return Kind(f"one of {', '.join(choices)}", lambda value: value in choices, str, choices)
 
@@ -49,6 +53,13 @@ _SEED = Kind(
 )
 RATE = Kind("a number above 0", lambda x: _is_number(x) and 0 < x < math.inf, float)
 PATH = Kind("a path", _is_path, lambda path: Path(path).expanduser())
+PATHS = Kind(
+    "a path or a list of paths",
+    lambda paths: all(map(_is_path, _listed(paths))) and bool(_listed(paths)),
+    lambda paths: [PATH.convert(path) for path in _listed(paths)],
+    many=True,
+    one_per_flag=True,
+)
 SOURCE = Kind("a path or a name", _is_path, os.fspath)
 DEVICE = Kind("a device's name", lambda name: isinstance(name, str) or hasattr(name, "type"), str)
 _PICKLE = Kind(
@@ -61,6 +72,16 @@ NAMES = Kind(
     lambda names: isinstance(names, str | list | tuple) and all(isinstance(n, str) for n in names),
     lambda names: names.split(",") if isinstance(names, str) else list(names),
     many=True,
+)
+AUGMENTATIONS = ("vflip",)
+_AUGMENTATIONS = Kind(
+    f"any of {', '.join(AUGMENTATIONS)}",
+    lambda names: NAMES.accepts(names) and {*NAMES.convert(names)} <= {*AUGMENTATIONS},
+    NAMES.convert,
+    many=True,
+)
+_STAGES = Kind(
+    "a whole number from 0 to 4", lambda n: _is_number(n, numbers.Integral) and 0 <= n <= 4, int
 )
 OVERRIDES = Kind(
     "a dict of dotted keys and their values",
@@ -95,7 +116,8 @@ class Options:
         for each in fields(self):
             value, kind = getattr(self, each.name), each.metadata["kind"]
             if isinstance(value, bool) and each.metadata["bare"]:
-                value = each.metadata["bare"] if value else None
+                off = "off" if "off" in (kind.choices or ()) else None
+                value = each.metadata["bare"] if value else off
             if value is None and each.default is not MISSING:
                 value = each.default
             elif value is None and kind is OVERRIDES:
@@ -120,9 +142,12 @@ class Options:
 class RunOptions(Options):
     """What training and testing share. None leaves the config's value."""
 
-    data: Path | None = setting(PATH, "DIR", "this dataset; its classes set heads and metrics")
+    data: list[Path] | None = setting(PATHS, "DIR", "this dataset; repeat the flag to join several")
     images: str | None = setting(SOURCE, "DIR", "the images, where a folder could be misread")
     labels: str | None = setting(SOURCE, "PATH", "their labels: a folder, a file or a pattern")
+    unlabelled: Literal["background", "skip"] | None = setting(
+        one_of("background", "skip"), "", "what images without labels are"
+    )
     work_dir: Path | None = setting(PATH, "DIR", "for all outputs (default: work_dirs/CONFIG)")
     batch_size: int | None = setting(COUNT, "N", "images per process")
     image_size: int | None = setting(
@@ -164,22 +189,15 @@ class RunOptions(Options):
             )
         if config := getattr(self, "config", None):
             find_config(config)
-        if self.data and not self.data.exists():
-            raise DataError(
-                f"{option('data', self.data)} does not exist. Give the dataset's folder."
-            )
+        for root in self.data or ():
+            if not root.exists():
+                raise DataError(
+                    f"{option('data', root)} does not exist. Give the dataset's folder."
+                )
 
     @property
     def names_data(self) -> bool:
         return bool(self.data or self.images or self.labels)
-
-    def overrides(self, *prefixes: str) -> bool:
-        """Whether `cfg_options` sets a value at, under or above one of these dotted keys."""
-        return any(
-            f"{key}.".startswith(f"{prefix}.") or prefix.startswith(f"{key}.")
-            for key in self.cfg_options
-            for prefix in prefixes
-        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,11 +208,11 @@ class TrainOptions(RunOptions):
     iters: int | None = setting(COUNT, "N", "optimizer steps; the schedule fits to them")
     epochs: int | None = setting(COUNT, "N", "the same, in epochs")
     recipe: str | None = setting(
-        one_of("finetune", "paper"), "", "default: finetune for a shipped config on your data"
+        one_of("finetune", "paper"), "", "default: finetune on your own data"
     )
     lr: float | None = setting(RATE, "X", "the learning rate")
     pretrained: str | None = setting(
-        SOURCE, "SOURCE", "backbone weights: a file, hub id, URL or `none`"
+        SOURCE, "SOURCE", "start from a backbone alone: `imagenet`, a file, hub id, URL or `none`"
     )
     load_from: str | None = setting(
         SOURCE, "CHECKPOINT", "start from this whole model, or `published`"
@@ -213,7 +231,11 @@ class TrainOptions(RunOptions):
     class_weights: str | None = setting(one_of("auto"), "", "weigh rare classes more", bare="auto")
     layer_decay: float | None = setting(RATE, "X", "each block's rate, as a share of the next's")
     log_to: list[str] | None = setting(NAMES, "NAME", "also log to tensorboard, mlflow or wandb")
-    tensorboard: bool = switch("the same as logging to tensorboard")
+    augment: list[str] | None = setting(
+        _AUGMENTATIONS, "NAME", f"also augment: {', '.join(AUGMENTATIONS)}"
+    )
+    freeze: int | None = setting(_STAGES, "N", "do not train the stem and the first N stages")
+    dry_run: bool = switch("print the plan and a time estimate, and write nothing")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -232,7 +254,7 @@ class EvaluateOptions(RunOptions):
     checkpoint: str = setting(
         SOURCE,
         "CHECKPOINT",
-        "a file, a work folder for its latest, or `published`",
+        "a file, a work folder for its best, or `published`",
         MISSING,
         positional=True,
     )

@@ -91,6 +91,10 @@ class OwnFiles:
     def is_new(self) -> bool:
         return not self._manifest.exists()
 
+    def mark_folder(self) -> None:
+        """Record that the command has used the folder, before it has written anything."""
+        self._manifest.touch()
+
     def owns(self, name: str) -> bool:
         path = self.folder / name
         return (
@@ -115,12 +119,6 @@ class OwnFiles:
         with atomic_path(self.folder / name) as partial:
             yield partial
             self._record(name, partial)
-
-    def adopt(self, names: Iterable[str]) -> None:
-        """Take over files that are known to be ours, from a release that kept no checksums."""
-        for name in names:
-            if name not in self._checksums:
-                self.record(name)
 
     def record(self, name: str) -> None:
         """Note a file that a library has written for us, after `require_free` allowed it."""

@@ -39,7 +39,7 @@ def run(segmentor, shapes, tmp_path_factory):
 
 
 def stored(run):
-    return torch.load(run.checkpoint, weights_only=True)
+    return torch.load(run.last, weights_only=True)
 
 
 def process_state():
@@ -50,14 +50,37 @@ def process_state():
     )
 
 
-def test_a_model_learns(segmentor, shapes, tmp_path):
+def test_a_model_learns_and_its_folder_stands_for_the_best_checkpoint(segmentor, shapes, tmp_path):
+    """The rate leaps in the last step, which ruins the model."""
     before = process_state()
+    leap = dict(type="MultiStepLR", milestones=[49], gamma=300, by_epoch=False)
     settings = dict(recipe="finetune", iters=50, lr=1e-3, batch_size=4, image_size=64, seed=0)
-    run = sd.train(segmentor, data=shapes, work_dir=tmp_path, **settings)
+    overrides = {"param_scheduler": [leap], "train_cfg.val_interval": 49}
+    run = sd.train(segmentor, data=shapes, work_dir=tmp_path, cfg_options=overrides, **settings)
     assert process_state() == before
     assert run.scores["mIoU"] > 45  # calling everything background scores 21
     assert list(run.per_class)[1:] == ["ball", "crate", "cone"]
-    assert (run.checkpoint, run.report) == (tmp_path / "iter_50.pth", tmp_path / "report.html")
+    assert (run.checkpoint.name, run.last.name) == ("best_mIoU_iter_49.pth", "iter_50.pth")
+    assert sd.evaluate(tmp_path).scores == run.scores != sd.evaluate(run.last).scores
+    assert json.loads((tmp_path / "metrics.json").read_text()) == run.scores
+    assert run.report == tmp_path / "report.html"
+
+
+def test_a_dry_run_estimates_the_time_and_writes_nothing(segmentor, shapes, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = sd.train(segmentor, data=shapes, iters=5000, dry_run=True, **QUICK)
+    assert run.plan.length.steps == 5000 and "5,000 steps of" in str(run)
+    assert not [*tmp_path.iterdir()]
+
+
+def test_a_run_that_failed_early_starts_again_without_its_lock_file(segmentor, shapes, tmp_path):
+    with pytest.raises(sd.UserError, match="absent"):
+        sd.train(
+            segmentor, data=shapes, work_dir=tmp_path, iters=1, pretrained="absent.pth", **QUICK
+        )
+    (tmp_path / ".lock").unlink(missing_ok=True)  # as on Windows
+    (tmp_path / "history.jsonl").touch()
+    assert sd.train(segmentor, data=shapes, work_dir=tmp_path, iters=1, **QUICK).scores
 
 
 def test_the_schedule_follows_accumulation_given_as_an_override(run):
@@ -78,7 +101,7 @@ def test_a_test_leaves_trainings_results_and_names_its_split(run, tmp_path):
 
 def test_the_checkpoints_model_is_the_one_tested(run, segmentor, tmp_path, caplog):
     assert sd.evaluate(run.checkpoint, config=segmentor, work_dir=tmp_path).scores == run.scores
-    assert "not the one" not in caplog.text
+    assert "not the model" not in caplog.text
     other = {"model.decode_head.act_cfg.type": "ReLU"}
     sd.evaluate(run.checkpoint, config=segmentor, work_dir=tmp_path, cfg_options=other)
     assert "act_cfg.type was 'GELU' and is now 'ReLU'" in caplog.text
@@ -89,7 +112,7 @@ def test_a_checkpoint_cannot_make_a_test_import_code(run, segmentor, tmp_path, w
     content = stored(run)
     config = content["swin_dense"]["config"]
     config["model"]["decode_head"]["type"] = "antigravity.fly"
-    config["trained_with"]["model_options"] = [["model.decode_head.type", "antigravity.fly"]]
+    config["plan"]["overrides"] = {"model.decode_head.type": "antigravity.fly"}
     torch.save(content, tmp_path / "theirs.pth")
     config = segmentor if with_config else None
     with pytest.raises(CheckpointError, match=r"antigravity\.fly"):
@@ -108,7 +131,7 @@ def test_a_moved_run_resumes_where_it_lies_and_notices_edited_data(
 ):
     folder = shutil.copytree(run.work_dir, tmp_path / "renamed")
     resumed = sd.train(folder / segmentor.name, resume=True, epochs=3)
-    assert resumed.checkpoint == folder / "epoch_3.pth"
+    assert resumed.last == folder / "epoch_3.pth"
     assert "after step 4" in caplog.text and "has changed" not in caplog.text
 
     data = shutil.copytree(run.work_dir.parent / "data", tmp_path / "edited")
@@ -149,7 +172,7 @@ def test_a_config_inherits_by_name_and_imports_a_module_beside_it(segmentor, sha
     )
     (tmp_path / "run").mkdir()
     (tmp_path / "run/mine.py").write_text("# my notes")
-    how = dict(iters=1, auto_scale_lr=True, **QUICK)
+    how = dict(recipe="paper", iters=1, auto_scale_lr=True, **QUICK)
     run = sd.train(tmp_path / "mine.py", data=shapes, work_dir=tmp_path / "run", **how)
     assert float((tmp_path / "run/lr").read_text()) == 6e-5 and str(tmp_path) not in sys.path
     assert stored(run)["optimizer"]["param_groups"][0]["lr"] == pytest.approx(6e-5 / 8)

@@ -21,7 +21,7 @@ from .files import StateDict, read_file, tensors_in
 from .published import published_classes
 from .sources import find_checkpoint
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # format 1 has no plan, and `migrations` makes one
 
 _OWN_KEYS = ("state_dict", "meta", "swin_dense")
 
@@ -138,7 +138,7 @@ def _check_record(record: Any, path: Path) -> None:
     record = record if isinstance(record, dict) else {}
     classes = record.get("classes")
     valid = {
-        "format_version": isinstance(version, int) and version == FORMAT_VERSION,
+        "format_version": isinstance(version, int) and version >= 1,
         "task": isinstance(record.get("task"), str),
         "classes": isinstance(classes, (list, tuple)) and all(isinstance(c, str) for c in classes),
         "config": isinstance(record.get("config"), dict),

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import http.client
 import logging
+import os
 import re
 import urllib.request
 from collections.abc import Iterator
@@ -22,6 +23,11 @@ HUB_FILES = ("model.safetensors", "pytorch_model.bin")
 
 _MEGABYTE = 10**6
 _SECONDS_OF_SILENCE = 30
+
+
+def is_offline() -> bool:
+    """The hub's switch also stops our downloads from other hosts."""
+    return os.environ.get("HF_HUB_OFFLINE", "").upper() in ("1", "ON", "YES", "TRUE")
 
 
 def from_hub(repository: str, revision: str | None = None, sha256: str = "") -> Path:
@@ -59,6 +65,8 @@ def from_url(url: str, sha256: str = "") -> Path:
     path = Path(torch.hub.get_dir(), "checkpoints", f"{digest}-{name}")
     if path.is_file():
         return path
+    if is_offline():
+        raise WeightsError(f"{url} has not been downloaded, and HF_HUB_OFFLINE is set.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{path}.lock"):

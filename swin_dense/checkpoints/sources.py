@@ -1,5 +1,6 @@
 """From a path, a folder, a hub id, a URL or a shipped config's name to a file on this machine."""
 
+import contextlib
 import difflib
 import math
 import os
@@ -15,6 +16,7 @@ from .published import PUBLISHED, published_config, published_model
 SUFFIXES = (".pth", ".pt", ".bin", ".ckpt", ".safetensors", ".tar")
 
 _NUMBERED = re.compile(r"(iter|epoch)_(\d+)\.pth")
+_BEST = re.compile(r"best_(?P<score>.+)_(iter|epoch)_(?P<step>\d+)\.pth")
 _HUB_ID = re.compile(
     r"(?P<scheme>hf://|hf[-_]hub:|https://huggingface\.co/)?"
     r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w./-]+))?/?",
@@ -22,8 +24,11 @@ _HUB_ID = re.compile(
 )
 
 
-def find_checkpoint(source: str | os.PathLike[str]) -> Path:
-    """The local file for a source, downloaded once if it is remote. What exists on disk wins."""
+def find_checkpoint(source: str | os.PathLike[str], *, latest: bool = False) -> Path:
+    """The local file for a source, downloaded once if it is remote. What exists on disk wins.
+
+    A work folder stands for its best checkpoint, or for its `latest`.
+    """
     if not isinstance(source, (str, os.PathLike)):
         raise WeightsError(
             f"Weights are named by a path, a hub id or a URL, not a {type(source).__name__}."
@@ -32,7 +37,7 @@ def find_checkpoint(source: str | os.PathLike[str]) -> Path:
         raise WeightsError("The name of the weights is empty. Give a path, a hub id or a URL.")
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises for an unknown user)
     if os.path.exists(path):  # noqa: PTH110 (Path's raises for a long URL)
-        return _file_in(path) if path.is_dir() else path
+        return _file_in(path, latest) if path.is_dir() else path
     if config := published_config(source):
         return _fetch_published(config.stem)
     if isinstance(source, str):
@@ -71,7 +76,27 @@ def list_checkpoints(folder: Path) -> list[Path]:
     return sorted(filter(Path.is_file, numbers), key=progress, reverse=True)
 
 
-def _file_in(folder: Path) -> Path:
+def _best_checkpoint(folder: Path) -> Path | None:
+    """The best by the run's first score. A copy that the user has renamed does not count."""
+    names = {path: _BEST.fullmatch(path.name) for path in folder.glob("best_*.pth")}
+    found = sorted(
+        ((int(name["step"]), name["score"], path) for path, name in names.items() if name),
+        reverse=True,
+    )
+    if len({score for _, score, _ in found}) > 1:
+        with contextlib.suppress(WeightsError, KeyError, TypeError, IndexError, AttributeError):
+            config = read_file((list_checkpoints(folder) or [found[0][2]])[0])["swin_dense"][
+                "config"
+            ]
+            keys = config["default_hooks"]["checkpoint"]["save_best"]
+            first = (keys if isinstance(keys, str) else keys[0]).replace("/", "_")
+            found = [each for each in found if each[1] == first] or found
+    return found[0][2] if found else None
+
+
+def _file_in(folder: Path, latest: bool) -> Path:
+    if not latest and (best := _best_checkpoint(folder)):
+        return best
     for path in (*list_checkpoints(folder), *_last_recorded(folder)):
         return path
     files = sorted(path for path in folder.iterdir() if path.suffix in SUFFIXES and path.is_file())

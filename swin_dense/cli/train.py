@@ -25,11 +25,10 @@ def run(args: argparse.Namespace) -> None:
 
 def _predicts_alone(checkpoint: Path) -> bool:
     """A checkpoint may not name components of the user's own."""
-    from ..checkpoints import read_checkpoint
-    from ..config.stored import stored_config
+    from ..plan.opening import open_model
 
     try:
-        stored_config(read_checkpoint(checkpoint), tta=False)
+        open_model(checkpoint)
     except CheckpointError:
         return False
     return True

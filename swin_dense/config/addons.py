@@ -1,12 +1,14 @@
-"""Options that any recipe can take: weight averaging, early stopping, layer rates and loggers."""
+"""Options that any recipe can take: averaging, early stopping, layer rates, precision, loggers."""
 
+import math
 from collections.abc import Sequence
 
 from mmengine.config import Config
 
 from ..errors import ConfigError
-from ..messages import option, require_extra
-from .walk import type_name
+from ..installation import require_packages
+from ..messages import option
+from .walk import as_list, type_name, value_at
 
 LOGGERS = ("tensorboard", "mlflow", "wandb")
 
@@ -25,10 +27,15 @@ def use_ema(cfg: Config) -> None:
         )
 
 
-def stop_early(cfg: Config, patience: int, key: str) -> None:
+def stop_early(cfg: Config, patience: int, key: str | None) -> None:
     """Stop after `patience` validations in a row without a better `key`."""
     if not cfg.get("val_dataloader"):
         raise ConfigError(f"{option('patience')} needs validation, which this config lacks.")
+    if key is None:
+        raise ConfigError(
+            f"{option('patience')} cannot tell which of this config's scores to watch. "
+            "Add mmengine's EarlyStoppingHook to its `custom_hooks`."
+        )
     if (hook := _hook(cfg, "EarlyStoppingHook")) is not None:
         hook["patience"] = patience
     else:  # mmengine's own `min_delta` is ten points of mAP, and at 0 a tie counts as better
@@ -48,9 +55,47 @@ def decay_by_layer(cfg: Config, rate: float) -> None:
     _set_rates(cfg, layer_decay=rate)
 
 
-def slow_backbone(cfg: Config, factor: float) -> None:
-    """Multiply the backbone's rates, and leave what `custom_keys` says of its weight decay."""
-    _set_rates(cfg, backbone_lr_mult=factor)
+def set_backbone_share(cfg: Config, share: float) -> None:
+    """Set the backbone's share of the rate, and leave what `custom_keys` says of its decay."""
+    by_key = value_at(cfg, "optim_wrapper.paramwise_cfg.custom_keys.backbone.lr_mult") or 1
+    _set_rates(cfg, backbone_lr_mult=share / by_key)
+
+
+def backbone_share_of(cfg: Config) -> float:
+    """The backbone's learning rate, as a share of the heads'."""
+    keys = ("backbone_lr_mult", "custom_keys.backbone.lr_mult")
+    shares = (value_at(cfg, f"optim_wrapper.paramwise_cfg.{key}") for key in keys)
+    return math.prod(share for share in shares if share is not None)
+
+
+def scale_rate_with_batch(cfg: Config) -> None:
+    if not value_at(cfg, "auto_scale_lr.base_batch_size"):
+        raise ConfigError(
+            f"{option('auto_scale_lr')} needs `auto_scale_lr.base_batch_size` in the config."
+        )
+    cfg.auto_scale_lr.enable = True
+
+
+def amp_of(cfg: Config) -> str | None:
+    """The config's own `amp`, or what its `AmpOptimWrapper` stands for."""
+    wrapper = cfg.get("optim_wrapper") or {}
+    if cfg.get("amp") or type_name(wrapper) != "AmpOptimWrapper":
+        return cfg.get("amp")
+    return {"float16": "fp16", "bfloat16": "bf16"}.get(wrapper.get("dtype", ""), "auto")
+
+
+def set_precision(cfg: Config, precision: str) -> None:
+    """Our runner does the work of `AmpOptimWrapper`, which insists on a GPU."""
+    cfg.amp = None if precision == "fp32" else precision
+    if type_name(wrapper := cfg.get("optim_wrapper") or {}) == "AmpOptimWrapper":
+        wrapper["type"] = "OptimWrapper"
+        for key in ("loss_scale", "dtype"):
+            wrapper.pop(key, None)
+
+
+def log_val_loss(cfg: Config) -> None:
+    if _hook(cfg, "ValLossHook") is None:
+        cfg.custom_hooks = [*as_list(cfg.get("custom_hooks")), dict(type="ValLossHook")]
 
 
 def log_to(cfg: Config, names: Sequence[str]) -> None:
@@ -58,7 +103,7 @@ def log_to(cfg: Config, names: Sequence[str]) -> None:
         if name not in LOGGERS:
             raise ConfigError(f"{option('log_to', name)} is none of {', '.join(LOGGERS)}.")
         if name != "tensorboard":
-            require_extra(name, option("log_to", name), name)
+            require_packages(option("log_to", name), name)
     cfg.log_to = list(dict.fromkeys([*(cfg.get("log_to") or ()), *names]))
 
 

@@ -9,7 +9,7 @@ from mmengine.config import Config
 from mmengine.registry import DATASETS, DefaultScope
 
 from ..data import Prepared, PreparedSplit
-from ..errors import DataError
+from ..errors import ConfigError, DataError
 from ..messages import option
 from .pipelines import replace_step
 from .walk import innermost_dataset, nodes, steps_of, type_name
@@ -18,6 +18,7 @@ from .walk import innermost_dataset, nodes, steps_of, type_name
 def use_split(cfg: Config, phase: str, data: Prepared, split: PreparedSplit) -> None:
     """Make `phase` ("train", "val" or "test") read `split`."""
     loader = cfg[f"{phase}_dataloader"]
+    require_single_dataset(cfg, phase)
     old = innermost_dataset(loader)
     dataset = dict(
         type="PreparedDataset",
@@ -36,10 +37,16 @@ def use_split(cfg: Config, phase: str, data: Prepared, split: PreparedSplit) -> 
             replace_step(step, type="LoadImage")
 
 
-def reads_prepared_files(cfg: Config) -> bool:
-    """Whether this is the final config of a run on a dataset that was given to it."""
-    dataset = innermost_dataset(cfg.train_dataloader)
-    return "trained_with" in cfg and Path(dataset.get("ann_file", "")).match("prepared/*/*.json")
+def require_single_dataset(cfg: Config, phase: str) -> None:
+    """Refuse to put one dataset in the place of several that the config joins."""
+    for joined in nodes(cfg[f"{phase}_dataloader"]["dataset"]):
+        if len(joined.get("datasets", ())) > 1:
+            raise ConfigError(
+                f"The config's {phase}_dataloader joins {len(joined['datasets'])} datasets in a "
+                f"{type_name(joined)}, and {option('data')} would discard them. Leave "
+                f"{option('data')} out, or remove the {type_name(joined)} and give "
+                f"{option('data')} once for each dataset."
+            )
 
 
 def classes_of(cfg: Config, phase: str) -> list[str]:

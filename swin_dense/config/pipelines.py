@@ -1,6 +1,7 @@
 """Edits to a config's pipelines: the image size, flips, test-time augmentation."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,7 +28,7 @@ def drop_steps(cfg: Config, unwanted: Callable[[dict], bool]) -> set[str]:
 
 def set_image_size(cfg: Config, size: int) -> None:
     """Make the crop, or else the short side at test time, `size`; every other size follows."""
-    if not (nominal := _nominal_size(cfg)):
+    if not (nominal := image_size_of(cfg)):
         raise ConfigError(
             f"{option('image_size')} needs a test pipeline that resizes; this config's does not."
         )
@@ -38,6 +39,20 @@ def set_image_size(cfg: Config, size: int) -> None:
         for key in _SIZE_KEYS:
             if _is_pixels(settings.get(key)):
                 settings[key] = _scaled(settings[key], ratio)
+    round_up_padding(cfg)
+
+
+def sets_size(step: dict) -> bool:
+    return any(step.get(key) for key in (*_SIZE_KEYS, "scale_factor"))
+
+
+def round_up_padding(cfg: Config) -> None:
+    """A batch is padded to a multiple first, so a fixed size after that must be such a multiple."""
+    preprocessor = cfg.model.get("data_preprocessor") or {}
+    multiple = preprocessor.get("pad_size_divisor") or 1
+    for padding in nodes(preprocessor.get("batch_augments")):
+        if _is_pixels(padding.get("size")):
+            padding["size"] = tuple(math.ceil(n / multiple) * multiple for n in padding["size"])
 
 
 def test_scale(cfg: Config) -> Sequence[int] | None:
@@ -51,7 +66,7 @@ def _test_steps(cfg: Config) -> list[dict]:
     return list(nodes([innermost_dataset(loader)["pipeline"] for loader in loaders]))
 
 
-def _nominal_size(cfg: Config) -> int | None:
+def image_size_of(cfg: Config) -> int | None:
     """The crop, or else the short side at test time."""
     steps = _test_steps(cfg)
     candidates: list[Any] = [(cfg.model.get("data_preprocessor") or {}).get("size")]
@@ -76,17 +91,22 @@ def _scaled(value: Any, ratio: float) -> Any:
 
 def forbid_flips(cfg: Config) -> None:
     for step in steps_of(cfg):
-        if _is_flip(step):
+        if is_flip(step):
             step["prob"] = 0.0
     for step in steps_of(cfg):
         if type_name(step) == "TestTimeAug":  # or each scale would run twice, unflipped
             step["transforms"] = [
-                choices[:1] if all(map(_is_flip, choices)) else choices
+                choices[:1] if all(map(is_flip, choices)) else choices
                 for choices in step["transforms"]
             ]
 
 
-def _is_flip(step: dict) -> bool:
+def flips(cfg: Config) -> bool:
+    """Whether training or test-time augmentation mirrors images."""
+    return any(is_flip(step) and step.get("prob") for step in steps_of(cfg))
+
+
+def is_flip(step: dict) -> bool:
     return type_name(step) == "RandomFlip"
 
 

@@ -19,10 +19,10 @@ _log = logging.getLogger("swin_dense")
 # Positions that a scheduler counts from its own start.
 _LENGTHS = ("T_max", "step_size", "total_steps")
 _WARM_UP_SHARE = 0.1  # the most of a run that a warm-up of fixed length may take
-_STEPS_PER_VALIDATION = 250  # at least, so that a short run does not mostly validate
-_STEPS_PER_CHECKPOINT = 5  # at least
+_STEPS_PER_VALIDATION = 250  # or more, so that a short run does not mostly validate
+_STEPS_PER_CHECKPOINT = 5  # or more
 _CHECKPOINTS = 4  # in a run too short to validate that often
-_LOG_LINES = 12  # at least
+_LOG_LINES = 12  # or more
 
 
 @dataclass(frozen=True)
@@ -36,10 +36,10 @@ class Length:
         return self.steps / self.steps_per_epoch
 
 
-def steps_per_epoch(cfg: Config, images: int) -> int:
-    batches = math.ceil(images / get_world_size()) / cfg.train_dataloader.get("batch_size", 1)
+def steps_per_epoch(cfg: Config, images: int, batch_size: int, accumulate: int) -> int:
+    batches = math.ceil(images / get_world_size()) / batch_size
     batches = math.floor(batches) if cfg.train_dataloader.get("drop_last") else math.ceil(batches)
-    return max(1, math.ceil(batches / (cfg.get("accumulate") or 1)))
+    return max(1, math.ceil(batches / accumulate))
 
 
 def length_of(cfg: Config, per_epoch: int, iters: int | None, epochs: int | None) -> Length:
@@ -51,14 +51,7 @@ def length_of(cfg: Config, per_epoch: int, iters: int | None, epochs: int | None
 
 def fitted_steps(cfg: Config) -> int | None:
     """The steps that a final config's schedule was fitted to, if it was."""
-    if "fitted_from" in cfg:
-        return cfg.fitted_from["steps"]
-    # Release 0.1 kept no record, but only fitting leaves an epoch loop with no epoch scheduler.
-    schedulers = as_list(cfg.get("param_scheduler"))
-    counts_steps = schedulers and not any(s.get("by_epoch", True) for s in schedulers)
-    if "trained_with" in cfg and cfg.train_cfg.get("max_epochs") and counts_steps:
-        return max(scheduler.get("end", 0) for scheduler in schedulers) or None
-    return None
+    return (cfg.get("fitted_from") or {}).get("steps")
 
 
 def fit_schedule(cfg: Config, length: Length, *, least_validations: int = 0) -> None:
@@ -129,8 +122,8 @@ def _source(cfg: Config) -> dict:
     length = cfg.train_cfg["max_epochs" if by_epoch else "max_iters"]
     validations = math.ceil(length / cfg.train_cfg.get("val_interval", 1))
     if steps := fitted_steps(cfg):
-        earlier = to_plain(cfg.get("fitted_from"))
-        if earlier and _refit(earlier, steps) == schedulers:  # not edited since
+        earlier = to_plain(cfg.fitted_from)
+        if "schedulers" in earlier and _refit(earlier, steps) == schedulers:  # not edited since
             return earlier
         if not any(scheduler.get("by_epoch", True) for scheduler in schedulers):
             by_epoch, length = False, steps

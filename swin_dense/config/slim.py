@@ -2,6 +2,7 @@
 
 from mmengine.config import Config
 
+from .families import family_of
 from .walk import nodes
 
 _STAGE_WIDTHS = (32, 64, 128, 256)
@@ -38,9 +39,7 @@ _PROPOSALS = 100
 def slim(cfg: Config) -> None:
     """Makes `cfg.model` tiny and randomly initialised, in place. Every kind of part stays."""
     model = cfg.model
-    limits = dict(_LIMITS)
-    if "num_queries" in model:  # DINO, whose decoder mmdet builds only at the full width
-        limits.update(out_channels=256, embed_dims=256, num_feats=128, max_per_img=_QUERIES)
+    limits = {**_LIMITS, **family_of(model).slim_limits}
     parts = [part for name, part in model.items() if name not in ("backbone", "data_preprocessor")]
     for settings in (model, *nodes(parts)):
         for key, limit in limits.items():

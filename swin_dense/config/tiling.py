@@ -9,6 +9,7 @@ from mmengine.config import Config
 from ..errors import ConfigError
 from ..messages import option
 from ..tiles import Tiling
+from .pipelines import round_up_padding
 from .walk import metrics_of, nodes, type_name
 
 # Steps that change an image's scale or extent, or tidy up after those that do.
@@ -31,6 +32,7 @@ def use_tiles(cfg: Config, size: int) -> None:
     for padding in nodes(cfg.model.get("data_preprocessor")):
         if padding.get("size"):
             padding["size"] = (size, size)
+    round_up_padding(cfg)
     for assigner in nodes(cfg.model.get("train_cfg")):
         if assigner.get("ignore_iof_thr", 1) <= 0:  # or slivers of objects would be background
             assigner["ignore_iof_thr"] = 0.5

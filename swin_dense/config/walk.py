@@ -1,7 +1,7 @@
 """Finding things in a config."""
 
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from mmengine.config import Config
 
@@ -53,13 +53,44 @@ def metrics_of(cfg: Config) -> Iterator[dict]:
     return nodes([cfg.get("val_evaluator"), cfg.get("test_evaluator")])
 
 
-def differences(before: Any, now: Any, where: str, ignored: Collection[str] = ()) -> Iterator[str]:
-    """Each setting that differs between two pieces of plain config, in words."""
+def value_at(settings: Any, key: str) -> Any:
+    """The value under a dotted key such as "roi_head.bbox_head.0", or None if there is none."""
+    for part in key.split("."):
+        if isinstance(settings, list | tuple) and part.isdecimal() and int(part) < len(settings):
+            settings = settings[int(part)]
+        elif isinstance(settings, Mapping | Config):
+            settings = settings.get(part)
+        else:
+            return None
+    return settings
+
+
+def overlaps(keys: Iterable[str], others: Collection[str]) -> bool:
+    """Whether one of the dotted `keys` lies at, under or above one of `others`."""
+    return any(
+        f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.")
+        for key in keys
+        for other in others
+    )
+
+
+class Difference(NamedTuple):
+    key: str
+    before: Any
+    now: Any
+
+    def __str__(self) -> str:
+        return f"{self.key} was {self.before!r:.60} and is now {self.now!r:.60}"
+
+
+def differences(
+    before: Any, now: Any, where: str = "", ignored: Collection[str] = ()
+) -> Iterator[Difference]:
+    """Each setting that differs between two pieces of config, but for those named in `ignored`."""
     if isinstance(before, dict) and isinstance(now, dict):
         for key in sorted({*before, *now} - {*ignored}, key=str):
-            yield from differences(
-                before.get(key), now.get(key), f"{where}.{key}".lstrip("."), ignored
-            )
+            inner = f"{where}.{key}".lstrip(".")
+            yield from differences(before.get(key), now.get(key), inner, ignored)
     elif (
         isinstance(before, list | tuple)
         and isinstance(now, list | tuple)
@@ -68,4 +99,4 @@ def differences(before: Any, now: Any, where: str, ignored: Collection[str] = ()
         for index, (old, new) in enumerate(zip(before, now, strict=True)):
             yield from differences(old, new, f"{where}.{index}", ignored)
     elif before != now:
-        yield f"{where} was {before!r:.60} and is now {now!r:.60}"
+        yield Difference(where, before, now)

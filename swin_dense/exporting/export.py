@@ -1,5 +1,4 @@
 """From a checkpoint to a checked ONNX file."""
-# ruff: noqa: RUF009  (`setting` returns a dataclass field)
 
 import os
 from dataclasses import MISSING, dataclass

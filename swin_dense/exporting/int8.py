@@ -22,8 +22,6 @@ from mmengine.logging import MMLogger
 from mmengine.registry import DATASETS, DefaultScope
 
 from ..checkpoints import published_config, read_checkpoint
-from ..config.files import load_config
-from ..config.stored import stored_test_config
 from ..config.walk import innermost_dataset
 from ..data.description import spread
 from ..data.inspection import inspect_datasets
@@ -36,12 +34,11 @@ from ..inference.options import PredictorOptions
 from ..inference.predictor import Predictor
 from ..messages import option
 from ..options import EvaluateOptions
+from ..plan.testing import config_for_test, open_for_test
 from ..progress import tracked
 from ..tasks import TASKS, task_for
 from ..tiles import Tiling
 from ..training.isolation import isolated
-from ..training.remembered import recall
-from ..training.resolve import resolve_for_testing
 from .quantization import quantize
 
 _log = logging.getLogger("swin_dense")
@@ -94,12 +91,7 @@ def _runnable(model: onnx.ModelProto, checkpoint: Any) -> ExportedModel:
 
 def _split(options: EvaluateOptions, folder: str) -> tuple[Any, Any]:
     """The dataset that `test` would read, and its metrics' config."""
-    checkpoint = read_checkpoint(options.checkpoint)
-    cfg = (
-        load_config(options.config) if options.config else stored_test_config(checkpoint, tta=False)
-    )
-    cfg.work_dir = folder
-    resolve_for_testing(cfg, recall(cfg, options, checkpoint), checkpoint)
+    cfg = config_for_test(open_for_test(options), options, Path(folder))
     task, dataset = task_for(cfg), innermost_dataset(cfg.test_dataloader)
     dataset["pipeline"] = task.label_steps(dataset["pipeline"])
     DefaultScope.get_instance(f"export-{options.split}", scope_name=task.scope)
@@ -116,7 +108,7 @@ def _backbone_images(options: EvaluateOptions, folder: str) -> list[list[Any]]:
     """Of train and val. Any dataset will do, whatever its task and classes."""
     splits = "train", "val"
     if options.data:
-        dataset = inspect_datasets([options.data], Path(folder), stuff_classes=None).dataset
+        dataset = inspect_datasets(options.data, Path(folder), stuff_classes=None).dataset
         chosen = (spread(dataset.splits().get(name, []), CALIBRATION_IMAGES) for name in splits)
         if all(images := [[sample.image for sample in samples] for samples in chosen]):
             return images

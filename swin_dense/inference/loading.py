@@ -1,65 +1,24 @@
-"""A checkpoint, and perhaps a config, as a model that is ready to run."""
+"""A checkpoint as a model that is ready to predict."""
 
-import copy
+import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
-from warnings import catch_warnings, filterwarnings
+from collections.abc import Sequence
 
 import torch
 from mmengine.config import Config
 from mmengine.model import revert_sync_batchnorm
-from mmengine.registry import MODELS, DefaultScope
+from mmengine.registry import DATASETS, MODELS, DefaultScope
 
-from ..checkpoints import Checkpoint, published_config, read_checkpoint
-from ..config.files import load_config
-from ..config.model import set_num_classes
-from ..config.pipelines import set_image_size
-from ..config.prediction import class_count, class_names_for, fit_for_prediction, follow_training
-from ..config.stored import accepted_types, stored_config
-from ..errors import CheckpointError, ConfigError, UserError
-from ..messages import option
+from ..checkpoints import Checkpoint
+from ..config.inference_steps import evaluation_loader
+from ..config.model import class_count
+from ..config.walk import innermost_dataset
 from ..ops.devices import choose_device
-from ..plan.model_loading import load_model_weights
+from ..plan.opening import open_model
 from ..tasks import task_for
 from .checkpoint_model import CheckpointModel
 
-
-@dataclass(frozen=True)
-class _ConfigSource:
-    """Where a config came from, which decides what it may build and how its faults are worded."""
-
-    name: Path
-    stored: bool
-
-    @contextmanager
-    def naming_faults(self) -> Iterator[None]:
-        try:
-            yield
-        except (UserError, MemoryError):
-            raise
-        except Exception as error:  # upstream's constructors check their arguments in every way
-            cause = f"{type(error).__name__}: {error}"
-            if not self.stored:
-                raise ConfigError(f"{self.name} cannot be used to predict. {cause}") from error
-            raise CheckpointError(
-                f"The config inside {self.name} cannot be used. {cause}\n"
-                f"Pass the model's config file with {option('config')}."
-            ) from error
-
-    @contextmanager
-    def building(self, cfg: Config) -> Iterator[None]:
-        guard = accepted_types(self.name) if self.stored else nullcontext()
-        scope = DefaultScope.overwrite_default_scope(
-            cfg.get("default_scope") or task_for(cfg).scope
-        )
-        # Layers draw initial values, which must not move the caller's random numbers on.
-        with self.naming_faults(), guard, scope, catch_warnings(), torch.random.fork_rng([]):
-            filterwarnings("ignore", module="mmdet|mmseg")  # about losses, and their own old code
-            yield
+_log = logging.getLogger("swin_dense")
 
 
 def load_model(
@@ -71,68 +30,52 @@ def load_model(
     max_dets: int | None = None,
     image_size: int | None = None,
 ) -> CheckpointModel:
-    """Builds from `config`, which is trusted, or else from the checkpoint's own, which is not."""
     device = choose_device(device)
-    config = config or published_config(checkpoint)
-    opened = read_checkpoint(checkpoint)
-    source = _ConfigSource(Path(config or opened.path), stored=config is None)
-    with source.naming_faults():
-        cfg = stored_config(opened, tta=tta) if config is None else _given_config(config, opened)
-        if tta and not (cfg.get("tta_model") and cfg.get("tta_pipeline")):
-            raise ConfigError(
-                f"{option('tta')} needs `tta_model` and `tta_pipeline`, and {source.name} has "
-                "none. The shipped detectors and segmentors have them."
-            )
-        fit_for_prediction(cfg, max_dets if task_for(cfg).finds_objects else None, None)
-        if image_size:
-            set_image_size(cfg, image_size)
-    model = revert_sync_batchnorm(_with_weights(cfg, opened, source))
+    flags = dict(image_size=image_size, tile=0 if image_size else None, max_dets=max_dets)
+    opened = open_model(checkpoint, config, flags=flags, tta=tta)
+    if not task_for(opened.source.cfg).finds_objects:  # `Predictor` says that it has no effect
+        opened.choices.record("max_dets", None, "config")
+    cfg = opened.config()
+    model = revert_sync_batchnorm(opened.build_model(cfg))
     # A segmentor knows its outputs, whatever its heads are. One channel stands for two classes.
-    count = max(2, model.out_channels) if hasattr(model, "decode_head") else class_count(cfg)
-    class_names = class_names_for(cfg, opened, count)
-    tile = cfg.get("tile") or (opened.config or {}).get("tile")
-    with source.building(cfg):
+    count = max(2, model.out_channels) if hasattr(model, "decode_head") else class_count(cfg.model)
+    names, file = _class_names(cfg, opened.checkpoint, count), opened.checkpoint
+    with opened.building(cfg):
         if tta:
             model = MODELS.build({**cfg.tta_model, "module": model})
         loaded = CheckpointModel(
-            model,
-            cfg,
-            class_names,
-            path=opened.path,
-            tile=tile if isinstance(tile, int) else None,
-            validation=opened.validation,
+            model, cfg, names, path=file.path, tile=cfg.get("tile"), validation=file.validation
         )
     model.to(device).eval()
     return loaded
 
 
-def _given_config(config: str | os.PathLike[str], checkpoint: Checkpoint) -> Config:
-    cfg = load_config(Path(config))
-    if checkpoint.task not in (None, task := task_for(cfg).name):
-        raise ConfigError(
-            f"{checkpoint.path} is a {checkpoint.task} model, but {config} is for {task}. "
-            "Give the config that it was trained with."
+def _class_names(cfg: Config, checkpoint: Checkpoint, count: int | None) -> tuple[str, ...]:
+    """`count` names: the checkpoint's, or else those of the config's dataset, or else numbers."""
+    names = list(checkpoint.classes or _dataset_classes(cfg))
+    count = count or len(names)
+    if len(names) != count:
+        numbered = "those without one are" if len(names) < count else "all are"
+        _log.warning(
+            f"The model in {checkpoint.path} has {count} classes, and {len(names)} names were "
+            f"found for them, so {numbered} numbered."
         )
-    follow_training(cfg, config, checkpoint)
-    return cfg
+        names = names if len(names) < count else []
+    return (*names, *(f"class {label}" for label in range(len(names), count)))
 
 
-def _with_weights(cfg: Config, checkpoint: Checkpoint, source: _ConfigSource) -> Any:
-    """The model, with as many classes as the checkpoint names if it does not fit as configured.
-
-    Upstream trains happily with more outputs than names, so the names do not decide alone.
-    """
-
-    def attempt() -> Any:
-        with source.building(cfg):
-            model = MODELS.build(copy.deepcopy(cfg.model))
-        load_model_weights(model, checkpoint, fine_tune=False)
-        return model
-
-    try:
-        return attempt()
-    except CheckpointError:
-        if source.stored or not checkpoint.classes or len(checkpoint.classes) == class_count(cfg):
-            raise
-    set_num_classes(cfg.model, len(checkpoint.classes))
-    return attempt()
+def _dataset_classes(cfg: Config) -> Sequence[str]:
+    """The names that the config gives. The dataset is not built, as its files may be absent."""
+    if cfg.get("class_names") or not evaluation_loader(cfg):
+        return cfg.get("class_names") or ()
+    dataset = innermost_dataset(evaluation_loader(cfg))
+    names = (dataset.get("metainfo") or {}).get("classes")
+    if not names and "type" in dataset:
+        with (
+            DefaultScope.overwrite_default_scope(cfg.get("default_scope")),
+            DATASETS.switch_scope_and_registry(dataset.get("_scope_")) as registry,
+        ):
+            kind = dataset["type"]
+            kind = registry.get(kind) if isinstance(kind, str) else kind
+        names = getattr(kind, "METAINFO", {}).get("classes")
+    return [names] if isinstance(names, str) else names or ()

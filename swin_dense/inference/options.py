@@ -1,5 +1,4 @@
 """The settings of prediction. Each is both a flag and a keyword. Imports nothing heavy."""
-# ruff: noqa: RUF009  (`setting` returns a dataclass field)
 
 import re
 from collections.abc import Mapping

@@ -251,7 +251,7 @@ class OutputFolder:
     def _require_room(self, remedy: str) -> None:
         folder = self._folder
         if holds_predictions(folder) and _GrowingJson.is_unfinished(folder / JSON_NAME):
-            self._own.adopt([JSON_NAME])  # a killed run has left it without a checksum
+            self._own.record(JSON_NAME)  # a killed run has left it without a checksum
         # A dataset is replaced whole or not at all: its labels may have been corrected since.
         guarded = []
         if self._format in DATASET_FORMATS:

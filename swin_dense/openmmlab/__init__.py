@@ -6,6 +6,10 @@ It needs only mmengine. It also repairs what released OpenMMLab breaks on today'
 
 from importlib.util import find_spec
 
+from ..installation import require_opencv
+
+require_opencv()  # before mmengine imports it, and fails with no remedy
+
 from mmengine.registry import MODELS
 
 from ..backbone import SwinDense
@@ -18,4 +22,4 @@ for _package, _needs in dict(cls="mmcv", det="mmdet", seg="mmseg").items():
     if find_spec(_needs):
         compat.import_modules_of(f"{__name__}.{_package}")
 
-from . import datasets, layer_rates, loading, tiled_dataset  # noqa: E402, F401  (registered on import)
+from . import datasets, layer_rates, loading, tiled_dataset  # noqa: F401  (registered on import)

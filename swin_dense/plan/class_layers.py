@@ -1,15 +1,17 @@
 """The layers that have outputs for each class, and keeping those of the classes that stay."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor, nn
 
-_CLASS_SCORES = re.compile(
-    r"(?!rpn_head\.)(.*\.)?(head\.fc|conv_seg|fc_seg|\w+_cls(\.\d+)?|cls_embed|"
-    r"cls_branches\.\d+|label_embedding|fc_mask_iou)"
-)
+from ..config.families import FAMILIES
+
+_NAMES = "|".join(name for family in FAMILIES for name in family.class_layers)
+_CLASS_SCORES = re.compile(rf"(?!rpn_head\.)(.*\.)?({_NAMES})")
+_NEW_CLASS_ODDS = 0.01
 
 
 def is_class_scores(layer: str) -> bool:
@@ -32,6 +34,11 @@ def class_dependent_layers(model: nn.Module) -> dict[str, int]:
         if per_class and hasattr(module, "weight"):
             layers[name] = getattr(head, "num_base_priors", 1)
     return layers
+
+
+def feeds_softmax(layer: str, fresh_bias: Tensor | None) -> bool:
+    """Whether these are competing class scores. Independent ones start with a low bias anyway."""
+    return is_class_scores(layer) and fresh_bias is not None and float(fresh_bias.mean()) > -1
 
 
 def plain_name(name: str) -> str:
@@ -64,11 +71,15 @@ def with_known_rows(
     anchors: int,
     matches: dict[int, int],
     classes: tuple[int, int],
+    softmax: bool,
 ) -> Tensor | None:
     """`fresh`, with `trained`'s rows for the matched classes. `classes` counts theirs and ours.
 
     Rows run by anchor, then by class, then by box coordinate. Rows after the last class, such as
     the background's, are kept too. None if the layer has no row for each class.
+
+    In a `softmax`, a new class starts at a hundredth of the odds of the background, or else of the
+    known classes' mean, so that it takes nothing from them until it is trained.
     """
     coordinates = 4 if key.rpartition(".")[0].endswith("fc_reg") else 1
     if len(fresh) % (anchors * coordinates) or len(trained) % (anchors * coordinates):
@@ -79,5 +90,8 @@ def with_known_rows(
     if extra < 0 or theirs.shape[1] < classes[0] + extra:
         return None
     rows = matches | {-row: -row for row in range(1, extra + 1)}
+    if softmax:
+        usual = theirs[:, -1:] if extra else theirs[:, list(rows.values())].mean(1, keepdim=True)
+        ours[:] = usual + math.log(_NEW_CLASS_ODDS) * key.endswith(".bias")
     ours[:, list(rows)] = theirs[:, list(rows.values())]
     return ours.flatten(0, 2)

@@ -7,16 +7,19 @@ from typing import Any
 
 from torch import nn
 
+from ..backbone import SwinDense
 from ..backbone.weights.layouts import COORDINATES
 from ..backbone.weights.load_report import LoadReport, summarise
-from ..backbone.weights.loading import Fit, check_values, fit_backbone, is_swin_dense
+from ..backbone.weights.loading import Fit, check_values, fit_backbone
 from ..backbone.weights.parsing import parse
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.files import StateDict
+from ..config.families import FAMILIES
 from ..errors import CheckpointError
 from ..messages import option
 from .class_layers import (
     class_dependent_layers,
+    feeds_softmax,
     is_class_scores,
     match_classes,
     plain_name,
@@ -26,6 +29,8 @@ from .class_layers import (
 logger = logging.getLogger("swin_dense")
 
 _BACKBONE = "backbone."
+_ANCHOR_LAYERS = ("rpn_head.rpn_cls.", "rpn_head.rpn_reg.")  # with outputs for each anchor
+_TRAINING_HEADS = tuple(head for family in FAMILIES for head in family.training_heads)
 _BY_NAME = "classes matched by name"
 _OTHER_CONFIG = "Use the config that it was trained with."
 
@@ -41,6 +46,7 @@ def load_model_weights(
     *,
     fine_tune: bool,
     classes: Sequence[str] | None = None,
+    quiet: bool = False,
 ) -> ModelReport:
     """Load a detector, segmentor or classifier, whoever saved it. `classes` are the model's.
 
@@ -54,6 +60,11 @@ def load_model_weights(
     tensors = {key: fit.tensors[key] for key in own if key in fit.tensors}
     missing = [key for key in own if key not in tensors and "num_batches_tracked" not in key]
     misfits = [key for key in tensors if tensors[key].shape != own[key].shape]
+    for key in [key for key in misfits if fine_tune and key.startswith(_ANCHOR_LAYERS)]:
+        if tensors[key].shape[1:] == own[key].shape[1:]:  # another number of anchors: start afresh
+            del tensors[key]
+            misfits.remove(key)
+            missing.append(key)
     if not tensors:
         raise CheckpointError(f"{name} shares no layer with the model. {_OTHER_CONFIG}")
 
@@ -75,7 +86,10 @@ def load_model_weights(
             layer, kept = key.rpartition(".")[0], None
             if matches and layer in anchors:
                 sizes = len(checkpoint.classes or ()), len(classes or ())
-                kept = with_known_rows(key, own[key], tensors[key], anchors[layer], matches, sizes)
+                softmax = feeds_softmax(layer, own.get(f"{layer}.bias"))
+                kept = with_known_rows(
+                    key, own[key], tensors[key], anchors[layer], matches, sizes, softmax
+                )
             if kept is None:
                 reset.append(key)
             else:
@@ -95,14 +109,15 @@ def load_model_weights(
     )
     own.update({key: tensor for key, tensor in tensors.items() if key not in reset})
     model.load_state_dict(own)
-    _log(report, own, fit)
-    if _BY_NAME in adapted.values():
+    if not quiet:
+        _log(report, own, fit)
+    if _BY_NAME in adapted.values() and not quiet:
         _log_known_classes(name, classes or (), matches)
     return report
 
 
 def _in_our_names(checkpoint: Checkpoint, backbone: Any) -> tuple[str, Fit]:
-    if not is_swin_dense(backbone):
+    if not isinstance(backbone, SwinDense):
         tensors = {key.removeprefix("module."): v for key, v in checkpoint.state_dict.items()}
         return "the model's own", Fit(tensors, {}, [])
     name = str(checkpoint.path)
@@ -126,7 +141,7 @@ def _differs_in_outputs(key: str, tensors: StateDict, own: StateDict) -> bool:
 
 def _check_complete(name: str, missing: list[str], own: StateDict, adapted: dict[str, str]) -> None:
     absent = summarise(missing, among=(key for key in own if "num_batches_tracked" not in key))
-    if missing and absent != "auxiliary_head":  # which only training runs
+    if missing and absent not in _TRAINING_HEADS:
         raise CheckpointError(
             f"{name} is missing weights for {absent}, so the model would run with random ones. "
             f"{_OTHER_CONFIG} To train the missing layers, use {option('load_from')}."
@@ -183,7 +198,9 @@ def _log(report: ModelReport, own: StateDict, fit: Fit) -> None:
             report.source,
             summarise(absent, among=counted),
         )
-    if spare := [key for key in fit.tensors if key not in own]:
+    if spare := [
+        key for key in fit.tensors if key not in own and not key.startswith(_TRAINING_HEADS)
+    ]:
         logger.warning(
             "%s also holds %s, which the model lacks.",
             report.source,

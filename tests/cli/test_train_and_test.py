@@ -53,7 +53,7 @@ def test_epochs_overrides_and_tensorboard(cli, shapes, tiny_config, tmp_path):
     config = shutil.copy(tiny_config(RECIPES["segmentation"]), tmp_path / "mine.py")
     before = config.read_text()
     overrides = ["train_dataloader.batch_size=3", "model.decode_head.channels=16"]
-    flags = ["--epochs", 2, "--image-size", 32, "--batch-size", 8, "--tensorboard"]
+    flags = ["--epochs", 2, "--image-size", 32, "--batch-size", 8, "--log-to", "tensorboard"]
     done = cli(
         "train",
         config,
@@ -70,7 +70,7 @@ def test_epochs_overrides_and_tensorboard(cli, shapes, tiny_config, tmp_path):
     assert list(tmp_path.rglob("events.out.tfevents*"))
     assert config.read_text() == before
     done = cli("test", config, tmp_path, "--work-dir", tmp_path / "scored")
-    assert "--image-size 32 --cfg-options model.decode_head.channels=16" in done.output
+    assert "size 32 pixels" in done.output
     assert metrics(tmp_path / "scored") == metrics(tmp_path)
 
 
@@ -134,14 +134,14 @@ def test_the_printed_next_command_works_for_a_component_of_ones_own(
     cli, shapes, tiny_config, tmp_path
 ):
     (tmp_path / "my_head.py").write_text(
-        "from mmseg.models import FCNHead\n"
+        "from mmseg.models import UPerHead\n"
         "from mmseg.registry import MODELS\n"
-        "MODELS.register_module('MyHead', module=type('MyHead', (FCNHead,), {}))\n"
+        "MODELS.register_module('MyHead', module=type('MyHead', (UPerHead,), {}))\n"
     )
     (tmp_path / "mine.py").write_text(
         f"_base_ = {str(tiny_config(RECIPES['segmentation']))!r}\n"
         "custom_imports = dict(imports=['my_head'])\n"
-        "model = dict(auxiliary_head=dict(type='MyHead'))\n"
+        "model = dict(decode_head=dict(type='MyHead'))\n"
     )
     done = cli("train", "mine.py", "--data", shapes, "--work-dir", "a run", *QUICK, cwd=tmp_path)
     command = shlex.split(done.stdout.rpartition("swin-dense ")[2])

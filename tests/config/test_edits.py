@@ -9,9 +9,10 @@ from mmengine.registry import PARAM_SCHEDULERS
 
 from swin_dense.config import pipelines, schedule
 from swin_dense.config.files import load_config
-from swin_dense.config.model import ModelShape, fit_model, set_max_dets
+from swin_dense.config.model import set_max_dets, set_num_classes
 from swin_dense.config.walk import nodes, type_name
 from swin_dense.errors import ConfigError
+from swin_dense.migrations.runs import upgrade_config
 
 MASK_RCNN, UPERNET = "mask_rcnn_swin_t_coco", "upernet_swin_t_ade20k"
 _loaded = cache(load_config)
@@ -68,6 +69,7 @@ def test_a_fitted_schedule_without_its_recipe_is_stretched(recorded):
     cfg.trained_with, cfg.param_scheduler[1].milestones = {}, [50]
     if not recorded:
         cfg.pop("fitted_from")
+        cfg.update(upgrade_config(cfg.to_dict()))
     assert schedule.fitted_steps(cfg) == 100
     fit(cfg, epochs=2, per_epoch=20)
     assert rates(cfg, 40)[19:21] == pytest.approx([1, 0.1])
@@ -161,16 +163,25 @@ def test_no_flip_reaches_training_and_tta(name):
 
 def test_classes_reach_every_head_but_the_stuff_head():
     cfg = recipe("htc_swin_t_coco")
-    fit_model(cfg, ModelShape(["a", "b"]))
+    set_num_classes(cfg.model, 2)
     heads = cfg.model.roi_head
     assert [head.num_classes for head in heads.bbox_head + heads.mask_head] == [2] * 6
     assert heads.semantic_head.num_classes == 183
 
 
+@pytest.mark.parametrize("size", [33, 200, 320, 801])
+def test_fixed_padding_holds_the_padded_batch_at_any_size(size):
+    cfg = recipe("mask2former_swin_t_coco")
+    pipelines.set_image_size(cfg, size)
+    (crop,) = steps_named(cfg.train_dataloader, "RandomCrop")
+    padded = cfg.model.data_preprocessor.batch_augments[0].size[0]
+    assert padded % 32 == 0 and 0 <= padded - crop.crop_size[0] < 32
+
+
 def test_max_dets_raises_proposals_model_and_metric():
     cfg = recipe(MASK_RCNN)
     set_max_dets(cfg, 1500)
-    assert cfg.model.test_cfg.rpn.max_per_img == cfg.model.test_cfg.rcnn.max_per_img == 1500
+    assert (cfg.model.test_cfg.rpn.max_per_img, cfg.model.test_cfg.rcnn.max_per_img) == (3000, 1500)
     assert cfg.val_evaluator.max_dets == 1500
     with pytest.raises(ConfigError, match="for detectors"):
         set_max_dets(recipe(UPERNET), 5)

@@ -1,7 +1,8 @@
 """All that needs a GPU, in under ten minutes and offline: python tools/gpu_report.py
 
-Runs `swin-dense benchmark`, trains Mask R-CNN and UPerNet under --amp beside upstream's own, and
-runs `pytest -m gpu`. The report is rewritten after each part, so a part that fails loses nothing.
+Runs `swin-dense benchmark`, trains Mask R-CNN and UPerNet with the default device, precision and
+loader beside upstream's own, and runs `pytest -m gpu`. The report is rewritten after each part, so
+a part that fails loses nothing.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from statistics import median
 ROOT = Path(__file__).resolve().parents[1]
 MODELS = {"Mask R-CNN": "mask_rcnn_swin_t_coco", "UPerNet": "upernet_swin_t_ade20k"}
 _LOG_LINES = 10  # in a training run
+_UPSTREAM_WORKERS = dict(mmdet=2, mmseg=4)  # in their own configs for COCO and ADE20K
 
 
 @dataclass(frozen=True)
@@ -84,13 +86,12 @@ def sections(session: Session, args: argparse.Namespace, scratch: Path) -> Itera
         "default_hooks.checkpoint.interval=-1",
         "default_hooks.checkpoint.save_last=False",
         "default_hooks.checkpoint.save_best=None",
-        f"train_dataloader.num_workers={min(8, max(1, (os.cpu_count() or 1) // 2))}",
     ]
     datasets = args.detection_data, args.segmentation_data
     for (name, config), data in zip(MODELS.items(), datasets, strict=True):
         ours, theirs = scratch / config, scratch / f"{config}_upstream"
         flags = ["--data", data or shapes, "--iters", args.steps, "--batch-size", 2, "--seed", 0]
-        flags += [*size, "--pretrained", "none", "--work-dir", ours, *["--amp"] * (not args.no_gpu)]
+        flags += [*size, "--pretrained", "none", "--work-dir", ours]
         command = ["-m", "swin_dense", "train", config, *flags, "--cfg-options", *settings]
         done = session.run(0.25, *command)
         final = ours / f"{config}.py"
@@ -130,7 +131,7 @@ def compare(ours: Path, theirs: Path) -> str:
 
 
 def train_upstream(final_config: Path, work_dir: Path) -> None:
-    """Our run's data and schedule, with upstream's backbone, heads, AMP and Runner."""
+    """Our run's data, schedule and precision, with upstream's model, loader settings and Runner."""
     from mmengine.runner import Runner
 
     from benchmarks.model_pairs import upstream_backbone, upstream_heads
@@ -140,8 +141,10 @@ def train_upstream(final_config: Path, work_dir: Path) -> None:
     cfg.model = upstream_heads(cfg.model)
     cfg.model.backbone = upstream_backbone(cfg.model.backbone, cfg.default_scope)
     cfg.update(work_dir=str(work_dir), val_cfg=None, val_dataloader=None, val_evaluator=None)
-    if cfg.get("amp"):
-        cfg.optim_wrapper.type = "AmpOptimWrapper"
+    workers = _UPSTREAM_WORKERS[cfg.default_scope]
+    cfg.train_dataloader.update(num_workers=workers, persistent_workers=True, pin_memory=False)
+    if dtype := {"fp16": "float16", "bf16": "bfloat16"}.get(cfg.get("amp")):
+        cfg.optim_wrapper.update(type="AmpOptimWrapper", dtype=dtype)
     Runner.from_cfg(cfg).train()
 
 
@@ -162,14 +165,13 @@ def main() -> int:
 
     sys.path.insert(0, str(ROOT))
     session = Session(args.seconds)
-    import torch
-
+    from swin_dense.ops.devices import choose_device
     from swin_dense.outputs import write_text
 
-    args.no_gpu = not torch.cuda.is_available()  # mmengine's AMP needs a GPU
+    args.no_gpu = choose_device(launch=False).type == "cpu"
     parts = ["# swin-dense on a GPU"]
     if args.no_gpu:
-        parts = ["# swin-dense without a GPU", "A rehearsal: no --amp, and the tests are skipped."]
+        parts = ["# swin-dense without a GPU", "A rehearsal in fp32. The GPU tests are skipped."]
     if args.out.exists() and not args.out.read_bytes().startswith(b"# swin-dense "):
         parser.error(f"{args.out} is not an earlier report. Choose another --out.")
     with tempfile.TemporaryDirectory(prefix="swin-dense-") as scratch:

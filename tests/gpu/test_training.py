@@ -14,7 +14,8 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture
 def train(fresh_cli, shapes, tiny_config, tmp_path):
     def run(task, amp, backend, *more):
-        flags = ["--iters", 60, "--batch-size", 2, "--image-size", 64, "--lr", 1e-3, "--amp", amp]
+        flags = ["--iters", 60, "--batch-size", 2, "--image-size", 64, "--lr", 1e-3]
+        flags += ["--amp", amp] if amp else []
         flags += ["--work-dir", tmp_path / "run", "--data", shapes, *more]
         flags += ["--cfg-options", f"model.backbone.backend={backend}"]
         env = dict(SWIN_DENSE_CACHE=str(tmp_path / "cache"))
@@ -43,5 +44,6 @@ def test_the_loss_falls(train, task, amp, backend):
 
 def test_the_first_run_checks_the_backends(train):
     """On two GPUs where there are two: NCCL, SyncBN, and ranks that agree."""
-    done = train("segmentation", "fp16", "auto", "--nproc", min(2, torch.cuda.device_count()))
+    done = train("segmentation", None, "auto", "--nproc", min(2, torch.cuda.device_count()))
+    assert "cuda" in done.output and ("bf16" in done.output or "fp16" in done.output)
     assert done.output.count("Backend: ") == 1 and " is wrong" not in done.output

@@ -11,6 +11,7 @@ import copy
 import io
 import os
 import time
+from functools import partial
 from statistics import median
 
 import cv2
@@ -19,7 +20,7 @@ from mmengine.registry import DefaultScope
 from mmengine.runner import Runner
 
 from swin_dense.config.files import load_config
-from swin_dense.training.engine.batches import StepBatches, with_faster_steps
+from swin_dense.training.engine.batches import StepBatches, start_worker, with_faster_steps
 
 
 def epoch(batches: StepBatches) -> tuple[float, float]:
@@ -37,7 +38,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", help="with annotations/instances_train2017.json and train2017/")
     parser.add_argument("--config", default="mask_rcnn_swin_t_coco")
-    parser.add_argument("--images", type=int, default=200)
+    parser.add_argument("--images", type=int, default=200, help="at most")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
@@ -54,6 +55,7 @@ def main() -> None:
             name: StepBatches(Runner.build_dataloader(settings, seed=0), seed=0, accumulate=1)
             for name, settings in (("mmdet", theirs), ("swin-dense", with_faster_steps(ours)))
         }
+    loaders["swin-dense"].loader.worker_init_fn = partial(start_worker, None)
     rounds = [[epoch(batches) for batches in loaders.values()] for _ in range(args.rounds + 1)][1:]
     print("| | images a second | main thread, ms an image |\n|---|---|---|")
     for name, figures in zip(loaders, zip(*rounds, strict=True), strict=True):

@@ -64,7 +64,7 @@ def benchmark(
     side: int | None = None,
 ) -> Benchmark:
     """Try a model of `net`'s size, and on a GPU record the best backend for each dtype."""
-    device = choose_device(device_name)
+    device = choose_device(device_name, launch=False)
     obstacle = _obstacle(net, device)
     baseline = UPSTREAM if net.variant == "v1" else "reference"
     contenders = (baseline, "torch") if obstacle else (baseline, "torch", "triton")

@@ -20,13 +20,14 @@ _MAX_WORKERS = 8  # each holds two batches in shared memory
 _REINSTALL = "Install a torch that fits the GPU and its driver: https://pytorch.org/get-started"
 
 
-def choose_device(asked: str | torch.device | None = None) -> torch.device:
+def choose_device(asked: str | torch.device | None = None, *, launch: bool = True) -> torch.device:
     """Return the device that was asked for, or else a working CUDA GPU, or else the CPU.
 
     MPS and XPU are used only when asked for. Under a launcher, "cuda" is the rank's own GPU.
+    With `launch=False` no kernel is run, which leaves an exclusive GPU free for a child process.
     """
     if asked is None:
-        problem = cuda_problem()
+        problem = cuda_problem() if launch or not torch.cuda.is_available() else None
         if problem:
             _log.warning(f"Running on the CPU, because {problem}")
         usable = torch.cuda.is_available() and not problem
@@ -46,7 +47,7 @@ def choose_device(asked: str | torch.device | None = None) -> torch.device:
         device = _own_gpu() if device.index is None else device
         if device.index >= (count := torch.cuda.device_count()):
             raise ConfigError(f"{named} does not exist: the last GPU is cuda:{count - 1}.")
-    if problem := _launch_problem(device):
+    if launch and (problem := _launch_problem(device)):
         raise ConfigError(f"{named} cannot be used, because {problem}")
     return torch.device(device.type, device.index or 0)
 

@@ -19,7 +19,9 @@ SIZES = {"dino_swin_t_coco": ["--tile", 48]}
 def test_fine_tunes_resumes_exactly_and_predicts_alone(cli, shapes, tiny_config, tmp_path, name):
     train = ["train", tiny_config(name), "--data", shapes, "--recipe", "finetune", "--seed", 0]
     train += ["--iters", 2, "--batch-size", 2, *SIZES.get(name, ["--image-size", 64])]
-    train += options("default_hooks.checkpoint.interval=1")
+    train += options(
+        "default_hooks.checkpoint.interval=1", "default_hooks.checkpoint.max_keep_ckpts=2"
+    )
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     assert "--config" not in cli(*train, "--work-dir", whole).stdout
     assert MAIN_SCORES[name] in metrics(whole) and "cone" in (whole / "report.html").read_text()

@@ -84,3 +84,11 @@ def test_a_box_heads_class_weights_end_with_the_background():
     loss = head.loss(logits, None, None, labels, torch.ones(4), None, None)["loss_cls"]
     expected = -(logits.log_softmax(1).diagonal() * torch.tensor(WEIGHTS)).mean()
     torch.testing.assert_close(loss, expected)
+
+
+@pytest.mark.parametrize("ignored", [0, 0.4, 1])
+def test_the_logged_pixel_accuracy_is_mmsegs(ignored):
+    from mmseg.models.decode_heads.decode_head import accuracy
+
+    each = (accuracy, accuracy.__wrapped__)
+    torch.testing.assert_close(*(f(*pixels(ignored), ignore_index=255) for f in each))

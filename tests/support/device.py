@@ -30,7 +30,6 @@ import pytest
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch.utils import backend_registration
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 DEVICE = "mock"
 
@@ -178,7 +177,18 @@ class _DeviceModule(backend_registration._DummyBackendModule):
 
 
 def _is_on_device(tensor):
-    return tensor.device.type == DEVICE
+    return not tensor.is_cpu
+
+
+def _map_tensors(function, value):
+    """torch's pytree would take most of an operator's time."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, (list, tuple)):
+        return [_map_tensors(function, item) for item in value]
+    if isinstance(value, dict):
+        return {key: _map_tensors(function, item) for key, item in value.items()}
+    return value
 
 
 def _device_storage(host):
@@ -239,7 +249,7 @@ def _convolution_backward(grad, inputs, weight, *settings):
     return _compute(aten.convolution_backward.default, grad, inputs, weight, None, *settings)
 
 
-def _apply_cuda_rules(name, args, kwargs):
+def _apply_cuda_rules(name, args, kwargs, tensors):
     """Refuse what CUDA refuses, and count what it would wait for."""
     indices = []
     if name in _INDEXING and _is_on_device(args[0]):
@@ -250,9 +260,8 @@ def _apply_cuda_rules(name, args, kwargs):
             is_masked_fill = name != "index" and len(indices) == 1 and args[2].ndim == 0
             if not is_masked_fill:
                 _count_wait("boolean index")
-    for value in tree_leaves((args, kwargs)):
-        on_host = isinstance(value, torch.Tensor) and value.ndim and not _is_on_device(value)
-        if on_host and not any(value is index for index in indices):
+    for tensor in tensors:
+        if tensor.is_cpu and tensor.ndim and not any(tensor is index for index in indices):
             raise RuntimeError(f"{name}: expected all tensors on one device, found mock and cpu")
     if name in _READ_BY_HOST and kwargs.get("output_size") is None:
         _count_wait(name)
@@ -260,17 +269,11 @@ def _apply_cuda_rules(name, args, kwargs):
 
 def _compute(op, *args, **kwargs):
     """The device's kernel for any operator: the CPU's, on views of the same memory."""
-    name = op.overloadpacket.__name__
-    _apply_cuda_rules(name, args, kwargs)
-    if not name.startswith("empty"):
-        _count_launch(name)
-    originals = {}
+    name, originals = op.overloadpacket.__name__, {}
 
-    def to_host(value):
-        if isinstance(value, torch.device):
-            return torch.device("cpu")
-        view = _host_view(value)
-        originals[id(view)] = value
+    def to_host(tensor):
+        view = _host_view(tensor)
+        originals[id(view)] = tensor
         return view
 
     def to_device(result):
@@ -281,29 +284,39 @@ def _compute(op, *args, **kwargs):
             _device_view(result, original)
         return original
 
-    args, kwargs = tree_map_only((torch.Tensor, torch.device), to_host, (args, kwargs))
+    host_args, host_kwargs = _map_tensors(to_host, (args, kwargs))
+    _apply_cuda_rules(name, args, kwargs, originals.values())
+    if not name.startswith("empty"):
+        _count_launch(name)
+    if "device" in kwargs:
+        host_kwargs["device"] = torch.device("cpu")
     # A number that torch wrapped as a tensor arrives as a number, which needs another overload.
-    expected = [str(argument.type) for argument in op._schema.arguments]
-    if any(
-        t == "Tensor" and isinstance(a, int | float) for a, t in zip(args, expected, strict=False)
-    ):
+    if any(isinstance(args[place], (int, float)) for place in _tensor_places(op, len(args))):
         op = op if name.rstrip("_") in ("add", "sub", "mul", "div") else op.overloadpacket
-    with torch.autocast("cpu", enabled=False):
-        return tree_map_only(torch.Tensor, to_device, op(*args, **kwargs))
+    results = op(*host_args, **host_kwargs)
+    moved = _map_tensors(to_device, results)
+    return tuple(moved) if isinstance(results, tuple) else moved
+
+
+@cache
+def _tensor_places(op, count):
+    arguments = op._schema.arguments[:count]
+    return [place for place, argument in enumerate(arguments) if str(argument.type) == "Tensor"]
 
 
 def _autocast(op, *args, **kwargs):
     name = op.overloadpacket.__name__
     if name == "binary_cross_entropy":
         raise RuntimeError("binary_cross_entropy is unsafe to autocast")
-
-    def is_eligible(value):
-        floats = (torch.float16, torch.bfloat16, torch.float32)
-        return isinstance(value, torch.Tensor) and _is_on_device(value) and value.dtype in floats
-
-    dtypes = {value.dtype for value in tree_leaves((args, kwargs)) if is_eligible(value)}
+    dtypes = set()
+    _map_tensors(lambda tensor: dtypes.add(tensor.dtype), (args, kwargs))
     half = name in _HALF or (name in _WIDEST and torch.float32 not in dtypes)
     dtype = torch.get_autocast_dtype(DEVICE) if half else torch.float32
+
+    def cast(tensor):
+        is_float = tensor.dtype in (torch.float16, torch.bfloat16, torch.float32)
+        return tensor.to(dtype) if is_float and _is_on_device(tensor) else tensor
+
     with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST):
-        args, kwargs = tree_map_only(is_eligible, lambda x: x.to(dtype), (args, kwargs))
+        args, kwargs = _map_tensors(cast, (args, kwargs))
         return op(*args, **kwargs)

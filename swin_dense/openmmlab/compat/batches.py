@@ -82,7 +82,7 @@ def _stop_waiting(preprocessor: Any, swap_flag: str = "") -> None:
         self._non_blocking = self.device.type != "mps"
         if getattr(self, swap_flag, False) and len(data["inputs"][0]) == 3:
             setattr(self, swap_flag, False)
-            images = self.cast_data(data["inputs"])
+            images = self.cast_data(dict(inputs=data["inputs"]))["inputs"]
             swapped = images.flip(1) if isinstance(images, Tensor) else [x.flip(0) for x in images]
             data = {**data, "inputs": swapped}
         return upstream(self, data, training)

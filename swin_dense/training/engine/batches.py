@@ -4,23 +4,29 @@ Random draws follow from the seed and their place in the run, so there is no sta
 """
 
 import copy
+import ctypes
 import math
+import platform
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count, islice
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
 import torch
 from mmengine.dist import get_dist_info
 from mmengine.registry import DefaultScope
+from torch.multiprocessing.reductions import reduce_tensor
 from torch.utils.data import DataLoader, Dataset
 
 from ...config.walk import nodes
+from .signals import obey_only_the_parent
 
 SAMPLE, STEP, VALIDATION = range(3)  # the purposes of random draws
 Key = tuple[int, int, int]  # index in the dataset, epoch, position among all processes' samples
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 _SETTINGS = (
     "collate_fn",
     "multiprocessing_context",
@@ -38,6 +44,33 @@ def reseed(seed: int, purpose: int, *place: int) -> None:
     np.random.seed(derived)
     # Loader workers must not touch CUDA.
     (torch.default_generator if purpose == SAMPLE else torch).manual_seed(derived)
+
+
+def keep_freed_memory(megabytes: int = 1024) -> None:
+    """glibc returns freed arrays to the kernel, and the next step faults each page in again.
+
+    By itself, glibc keeps at most 64 MB, and only of blocks under 32 MB.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_TRIM_THRESHOLD, megabytes * 2**20)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+
+
+def start_worker(upstream_init: Callable[[int], None] | None, worker_id: int) -> None:
+    obey_only_the_parent()
+    keep_freed_memory()
+    ForkingPickler.register(torch.Tensor, _send_small_tensors_by_value)
+    if upstream_init:
+        upstream_init(worker_id)
+
+
+def _send_small_tensors_by_value(tensor: torch.Tensor) -> tuple:
+    """torch opens a file of shared memory and a socket for each tensor, even for one label."""
+    is_plain = tensor.is_cpu and tensor.layout == torch.strided and not tensor.requires_grad
+    if is_plain and tensor.dtype in (torch.float32, torch.int64) and tensor.numel() < 10_000:
+        return torch.tensor, (tensor.numpy(),)
+    return reduce_tensor(tensor)
 
 
 def with_faster_steps(loader: dict) -> dict:

@@ -29,7 +29,7 @@ from ...ops.devices import choose_device, choose_precision, without_tf32
 from ...plan.model_loading import load_model_weights
 from ..tiled_evaluation import TiledTestLoop, TiledValLoop
 from .backend import agree_on_backend
-from .batches import StepBatches, with_faster_steps
+from .batches import StepBatches, keep_freed_memory, start_worker, with_faster_steps
 from .checkpoints import (
     SafeCheckpointHook,
     add_thresholds,
@@ -47,7 +47,7 @@ from .hooks import (
 )
 from .loggers import open_loggers
 from .loops import EpochLoop, StepLoop
-from .signals import StopRequest, start_worker
+from .signals import StopRequest
 from .step import Precision
 
 _log = logging.getLogger("swin_dense")
@@ -229,7 +229,10 @@ class DenseRunner(Runner):
             super().scale_lr(optim_wrapper, {**auto_scale_lr, "base_batch_size": base})
 
     def train(self) -> nn.Module:
-        with self._running():
+        with self._running(), contextlib.ExitStack() as stack:
+            if self.device.type == "cpu":
+                keep_freed_memory()
+                stack.callback(keep_freed_memory, 64)
             return super().train()
 
     def test(self) -> dict:

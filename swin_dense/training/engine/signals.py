@@ -17,7 +17,7 @@ _ECHO_SECONDS = 2  # a launcher passes on the signal that the whole group has ju
 
 @contextmanager
 def handling(handlers: Mapping[int, Any]) -> Iterator[None]:
-    """These signals' handlers, for a while. Only the main thread receives signals."""
+    """Install these handlers within the block. Only the main thread can, so others do nothing."""
     if threading.current_thread() is not threading.main_thread():
         handlers = {}
     before = {number: signal.getsignal(number) for number in handlers}
@@ -54,14 +54,12 @@ class StopRequest(ExitStack):
             raise KeyboardInterrupt
 
 
-def start_worker(upstream_init: Callable[[int], None] | None, worker_id: int) -> None:
+def obey_only_the_parent() -> None:
     """Terminals and schedulers signal loader workers too. They must outlive the last step."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if hasattr(signal, "sigtimedwait"):
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
         end_with_parent(_sigterm_from)
-    if upstream_init:
-        upstream_init(worker_id)
 
 
 def _sigterm_from(parent: int) -> bool:
@@ -70,7 +68,10 @@ def _sigterm_from(parent: int) -> bool:
 
 
 def end_with_parent(told_by: Callable[[int], object] = lambda _: time.sleep(0.5)) -> None:
-    """A parent that is killed outright cannot stop its children. `told_by` waits a moment."""
+    """Exit once the parent is gone, since a parent that is killed cannot stop its children.
+
+    `told_by(parent)` waits for a moment, and returns true if the parent has asked for the exit.
+    """
     parent = os.getppid()
 
     def watch() -> None:

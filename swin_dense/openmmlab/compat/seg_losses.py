@@ -1,12 +1,13 @@
-"""mmseg's cross-entropy with class weights, on labels that have ignored pixels."""
+"""mmseg's cross-entropy and pixel accuracy, on labels that have ignored pixels."""
 
+from collections.abc import Callable
 from functools import wraps
 from importlib import import_module
 from typing import Any
 
 from torch import Tensor
 
-from . import repair
+from . import repair, replace
 
 
 @repair
@@ -32,3 +33,22 @@ def weigh_classes_around_ignored_pixels() -> None:
         return upstream(pred, label, *args, **options)
 
     vars(module)["cross_entropy"] = cross_entropy
+
+
+@repair
+def log_pixel_accuracy_without_waiting() -> None:
+    """Without this, each head waits for the GPU twice a step, only to log `acc_seg`."""
+
+    def without_waiting(upstream: Callable) -> Callable:
+        @wraps(upstream)
+        def accuracy(pred: Tensor, target: Tensor, *args: Any, **options: Any) -> Any:
+            if args or options.keys() != {"ignore_index"} or options["ignore_index"] is None:
+                return upstream(pred, target, *args, **options)
+            labelled = target != options["ignore_index"]
+            right = labelled & (pred.detach().max(dim=1).indices == target)
+            eps = 2.0**-23  # as upstream, where a batch without labels scores 100
+            return (100 * (right.sum() + eps) / (labelled.sum() + eps)).reshape(1)
+
+        return accuracy
+
+    replace("mmseg.models.losses.accuracy", "accuracy", without_waiting)

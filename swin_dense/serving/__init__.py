@@ -1,1 +1,1 @@
-"""The HTTP server."""
+"""A model behind HTTP. `server` runs it, `app` has the routes, and `guard` admits requests."""

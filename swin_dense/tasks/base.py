@@ -14,6 +14,7 @@ from ..tiles import Tiling, Window
 if TYPE_CHECKING:
     from .label_formats import LabelWriter
     from .openmmlab import OpenMMLabTask
+    from .review import Reviewer
 
 Output = Any  # what a task's models give for one image or tile; only that task looks inside
 Feature = tuple[Any, int, float]  # a shapely outline in pixels, a label and a score
@@ -89,6 +90,18 @@ class Task:
     ) -> dict[str, str]:
         """Write what `to_dict` leaves out, and return the keys that name those files."""
         return {}
+
+    def label_images(self, result: Any) -> dict[str, Any]:
+        """Return the PIL images that `save_labels` would write, under the same keys."""
+        return {}
+
+    def preview_layers(self, result: Any) -> dict[str, Any]:
+        """Return what the server's page draws beyond `to_dict`: plain data or grey PIL images."""
+        return {}
+
+    def reviewer(self, names: Sequence[str]) -> "Reviewer":
+        """Return what finds this task's wrong labels."""
+        raise NotImplementedError
 
     def dataset_writer(self, kind: str, own: OwnFiles, names: Sequence[str]) -> "LabelWriter":
         """Return the writer for `--save-labels KIND`."""

@@ -24,6 +24,11 @@ class ClassificationTask(Task):
 
         return OpenMMLabClassification()
 
+    def reviewer(self, names: Sequence[str]) -> Any:
+        from .review import ClassificationReviewer
+
+        return ClassificationReviewer(names)
+
     def decode(
         self, outputs: dict[str, np.ndarray], batch: Sequence[Prepared], metadata: Mapping[str, Any]
     ) -> list[Classification]:

@@ -65,6 +65,15 @@ class DetectionTask(Task):
         joined = join_objects(found, tiling, size, request.class_names)
         return self.finish(joined, size, None, request)
 
+    def preview_layers(self, result: Detections) -> dict[str, Any]:
+        outlines = result.polygons() if result.masks else []
+        return {"outlines": [[ring.tolist() for ring in rings] for rings in outlines]}
+
+    def reviewer(self, names: Sequence[str]) -> Any:
+        from .review import DetectionReviewer
+
+        return DetectionReviewer(names)
+
     def dataset_writer(self, kind: str, own: OwnFiles, names: Sequence[str]) -> Any:
         from ..label_formats import DATASET_WRITERS
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from ...images import MAX_PIXELS
 from ...images.rasters import Raster
@@ -80,6 +81,20 @@ class SegmentationTask(Task):
         with own.writing(tiff) as partial:
             write_geotiff(partial, result, raster.georeference if raster else {})
         return {"label_map": tiff}
+
+    def label_images(self, result: Segmentation) -> dict[str, Any]:
+        return {"label_map": result.label_image()}
+
+    def preview_layers(self, result: Segmentation) -> dict[str, Any]:
+        # A browser reads only eight bits from an image, so a label goes in two parts.
+        high, low = np.divmod(result.label_map, np.uint16(256))
+        layers: dict[str, Any] = dict(low=low, high=high, confidence=result.confidence)
+        return {name: Image.fromarray(each.astype(np.uint8)) for name, each in layers.items()}
+
+    def reviewer(self, names: Sequence[str]) -> Any:
+        from .review import SegmentationReviewer
+
+        return SegmentationReviewer(names)
 
     def dataset_writer(self, kind: str, own: OwnFiles, names: Sequence[str]) -> Any:
         from ..label_formats import LabelStudioWriter, LabelWriter

@@ -1,5 +1,6 @@
-"""The report's curves and confusion matrix. No user's text goes into an SVG: it stays text."""
+"""The report's curves and confusion matrix. Class names are left to the HTML, which escapes them."""
 
+import base64
 import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,20 +18,22 @@ Series = Mapping[str, Sequence[tuple[int, float]]]
 _MATRIX_CLASSES = 30  # the most that stay readable
 
 
-def history_charts(history: Sequence[Mapping[str, Any]]) -> dict[str, bytes]:
-    def scored(key: str) -> list[tuple[int, float]]:
+def history_charts(history: Sequence[Mapping[str, Any]]) -> dict[str, str]:
+    """The loss and score curves by title, as data URLs of SVG files."""
+
+    def validation_points(key: str) -> list[tuple[int, float]]:
         return [(e["step"], e["metrics"][key]) for e in history if key in e.get("metrics", {})]
 
     losses = {
         "training": [(entry["step"], entry["loss"]) for entry in history if "loss" in entry],
-        "validation": scored("val_loss"),
+        "validation": validation_points("val_loss"),
     }
-    scores = {name: scored(key) for key, name in HEADLINES.items()}
+    scores = {name: validation_points(key) for key, name in HEADLINES.items()}
     charts = {"Loss": losses, "Validation scores": scores}
-    return {title: _chart(series) for title, series in charts.items() if any(series.values())}
+    return {title: _draw_chart(series) for title, series in charts.items() if any(series.values())}
 
 
-def _chart(series: Series) -> bytes:
+def _draw_chart(series: Series) -> str:
     figure = Figure(figsize=(5.4, 3))
     figure.subplots_adjust(left=0.1, right=0.97, bottom=0.16, top=0.96)
     axes = figure.subplots()
@@ -45,7 +48,7 @@ def _chart(series: Series) -> bytes:
     axes.legend(frameon=False)
     svg = io.BytesIO()
     figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator")))
-    return svg.getvalue()
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
 
 
 def curve_points(precision: np.ndarray) -> str:
@@ -56,29 +59,29 @@ def curve_points(precision: np.ndarray) -> str:
 
 
 @dataclass(frozen=True)
-class Matrix:
+class ConfusionMatrix:
     names: list[str]
     counts: np.ndarray  # true class x predicted class
-    shares: np.ndarray  # of each true class
-    left_out: int  # classes
+    shares: np.ndarray  # each count divided by its true class's total
+    left_out: int  # the number of classes that occur but are not shown
 
     @property
     def counts_fit(self) -> bool:
-        """In a cell, as counts of objects or images do and counts of pixels do not."""
+        """Whether every count fits in a cell. Counts of pixels do not, so shares are shown."""
         return bool(self.counts.max(initial=0) < 10_000)
 
 
-def matrix_of(confusion: Confusion) -> Matrix:
+def confusion_matrix(confusion: Confusion) -> ConfusionMatrix:
     """The part of the confusion matrix that holds the most errors."""
-    labelled, given, right = confusion.totals()
-    occurring = np.flatnonzero(labelled + given)
-    errors = (labelled + given - 2 * right)[occurring]
+    labelled, predicted, right = confusion.totals()
+    occurring = np.flatnonzero(labelled + predicted)
+    errors = (labelled + predicted - 2 * right)[occurring]
     shown = np.sort(occurring[np.argsort(-errors, kind="stable")[:_MATRIX_CLASSES]])
     inside = np.isin(confusion.true, shown) & np.isin(confusion.predicted, shown)
     cells = (np.searchsorted(shown, axis[inside]) for axis in (confusion.true, confusion.predicted))
     counts = np.zeros((len(shown), len(shown)), np.int64)
     counts[tuple(cells)] = confusion.counts[inside]
     names = [confusion.names[label] for label in shown]
-    return Matrix(
+    return ConfusionMatrix(
         names, counts, counts / labelled[shown, None].clip(1), len(occurring) - len(shown)
     )

@@ -48,7 +48,8 @@ def evaluated(folder, task, metric, classes, samples):
 
 def report_of(runner, folder):
     out = OwnFiles(folder, "test")
-    return write_report(runner, runner.loop, runner.scores, None, out=out, split="held <out>")
+    words = dict(split="held <out>", plan="Plan: <mine>.py")
+    return write_report(runner, runner.loop, runner.scores, None, out=out, **words)
 
 
 def table(path):
@@ -100,6 +101,7 @@ def test_a_detectors_numbers(detector, tmp_path):
     report = report_of(detector, tmp_path)
     page = report.page.read_text()
     assert "2 images of the split <b><bdi>held &lt;out&gt;" in page
+    assert "<pre>Plan: &lt;mine&gt;.py</pre>" in page
     cards = {name: value for value, name in re.findall(r'"score"><b>(.*?)</b>(.*?)<', page)}
     assert cards == {
         "box mAP": "0.500",

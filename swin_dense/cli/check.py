@@ -38,10 +38,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         choices=["detection", "segmentation", "classification"],
         help="read the labels as a model for this task would (default: what they were made for)",
     )
+    flag("--model", metavar="RUN", help="rank the labels that this model takes to be wrong")
+    flag("--out", type=Path, metavar="DIR", help="for that ranking (default: label_review)")
+    flag("--device", metavar="D", help="for the model (default: a CUDA GPU, if there is one)")
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..data import CheckResult, check
+    from ..data import CheckResult
+    from ..evaluation.review import check
 
     try:
         result = check(
@@ -52,6 +56,9 @@ def run(args: argparse.Namespace) -> int:
             unlabelled=args.unlabelled,
             show_dir=args.show_dir,
             show_limit=args.show_limit,
+            model=args.model,
+            out=args.out,
+            device=args.device,
         )
     except DataError as error:
         result = CheckResult.of_error(error)

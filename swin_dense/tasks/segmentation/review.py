@@ -1,0 +1,132 @@
+"""Which regions of a label map are probably wrong."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from ...data.description import Sample
+from ...data.label_maps import IGNORE, label_map_record, read_label_map
+from ...images import rle
+from ...images.drawing import draw_instances, draw_label_map
+from ..review import (
+    LOOSE,
+    MISSING,
+    MODEL_COLOUR,
+    NO_EVIDENCE,
+    SWAPPED,
+    Crop,
+    Reviewer,
+    Suspect,
+)
+from .result import Segmentation
+
+LEAST_REGION = 64  # pixels; a smaller patch is neither counted as a label nor reported
+_MOST_IN_IMAGE = 50  # suspects, which bounds the memory that a poor model's disputes take
+_SQUARE = np.ones((3, 3), np.uint8)
+
+
+def regions_of(mask: np.ndarray) -> Iterator[rle.Patch]:
+    """The connected parts of a mask that have at least `LEAST_REGION` pixels."""
+    _, numbers, stats, _ = cv2.connectedComponentsWithStats(mask.view(np.uint8))
+    for number in np.flatnonzero(stats[1:, cv2.CC_STAT_AREA] >= LEAST_REGION) + 1:
+        x, y, width, height = stats[number, :4].tolist()
+        yield rle.Patch(x, y, numbers[y : y + height, x : x + width] == number)
+
+
+class SegmentationReviewer(Reviewer):
+    unit = "regions"
+    predict_keywords = dict(confidence=True)
+
+    def __init__(self, classes: Sequence[str]) -> None:
+        super().__init__(classes)
+        self._disputes: list[Suspect] = []
+        # For each labelled class: the images that show it, and the sum over those of the share
+        # of its pixels that went to each predicted class. No one image can dominate that.
+        self._images = np.zeros(len(classes))
+        self._shares = np.zeros((len(classes), len(classes)))
+
+    def label_map(self, sample: Sample) -> np.ndarray:
+        return read_label_map(label_map_record(sample, self.index))
+
+    def process(self, sample: Sample, result: Segmentation) -> None:
+        count, predicted = len(self.classes), result.label_map
+        labels = np.where(predicted < count, self.label_map(sample), IGNORE).astype(np.uint8)
+        disputes = []
+        for label in np.flatnonzero(np.bincount(labels.ravel())[:count]).tolist():
+            is_labelled = labels == label
+            votes = np.bincount(predicted[is_labelled], minlength=count)
+            self._images[label] += 1
+            self._shares[label] += votes / votes.sum()
+            for region in regions_of(is_labelled):
+                self.labels += 1
+                disputes += self._disputes_in(region, label, labels, result, sample)
+        self._disputes += sorted(disputes, key=lambda each: -each.doubt)[:_MOST_IN_IMAGE]
+
+    def _disputes_in(
+        self, region: rle.Patch, label: int, labels: np.ndarray, result: Any, sample: Sample
+    ) -> Iterator[Suspect]:
+        """The patches of a labelled region that the model gives to other classes."""
+        differs = region.pixels & (result.label_map[_window(region)] != label)
+        # Opening removes the slivers along every outline, which would join unrelated patches.
+        differs = cv2.morphologyEx(differs.view(np.uint8), cv2.MORPH_OPEN, _SQUARE).view(bool)
+        for part in regions_of(differs):
+            patch = rle.Patch(region.x + part.x, region.y + part.y, part.pixels)
+            votes = result.label_map[_window(patch)][patch.pixels]
+            predicted = int(np.bincount(votes).argmax())
+            confidence = result.confidence[_window(patch)][patch.pixels] / 255
+            share, around = len(votes) / region.pixels.sum(), _labels_around(patch, labels)
+            touches = np.mean(around == predicted) if len(around) else 0
+            if share > 0.7:
+                kind = NO_EVIDENCE if touches > 0.5 else SWAPPED
+            else:
+                kind = LOOSE if touches > 0.1 else MISSING
+            # A model's own errors hug the outlines, so a thick patch says more than a long one.
+            inside = np.pad(patch.pixels, 1).view(np.uint8)
+            depth = cv2.distanceTransform(inside, cv2.DIST_L2, 3).max()
+            yield Suspect(
+                kind=kind,
+                doubt=float(confidence.mean() ** 2 * depth / (depth + 4)),
+                label=self.classes[label],
+                predicted=self.classes[predicted],
+                score=float(confidence[votes == predicted].mean()),
+                box=patch.box,
+                pixels=patch.to_rle(*labels.shape),
+                sample=sample,
+            )
+
+    def _suspects(self) -> list[Suspect]:
+        confusion = self._shares / (self._images[:, None] + 1)
+
+        def rarity(each: Any) -> float:
+            return 1 - float(confusion[self.index[each.label], self.index[each.predicted]])
+
+        return [replace(each, doubt=each.doubt * rarity(each)) for each in self._disputes]
+
+    def draw(self, suspect: Suspect, photo: Image.Image) -> list[Image.Image]:
+        assert suspect.pixels is not None
+        crop = Crop(photo, suspect.box)
+        labels = crop.of_image(Image.fromarray(self.label_map(suspect.sample)))
+        disputed = rle.encode(crop.of_image(Image.fromarray(rle.decode(suspect.pixels))))
+        box = crop.of_boxes(suspect.box)
+        return [
+            draw_label_map(crop.pixels, labels, self.classes),
+            draw_instances(crop.pixels, box, [0], [""], masks=[disputed], colours=[MODEL_COLOUR]),
+        ]
+
+
+def _window(patch: rle.Patch) -> tuple[slice, slice]:
+    x0, y0, x1, y1 = patch.box
+    return np.s_[y0:y1, x0:x1]
+
+
+def _labels_around(patch: rle.Patch, labels: np.ndarray, reach: int = 2) -> np.ndarray:
+    x0, y0, x1, y1 = patch.box
+    x0, y0 = max(0, x0 - reach), max(0, y0 - reach)
+    near = labels[y0 : y1 + reach, x0 : x1 + reach]
+    inside = patch.within(x0, y0, x0 + near.shape[1], y0 + near.shape[0])
+    ring = cv2.dilate(inside.view(np.uint8), _SQUARE, iterations=reach).view(bool) & ~inside
+    return near[ring & (near != IGNORE)]

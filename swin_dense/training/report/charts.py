@@ -1,4 +1,4 @@
-"""The report's curves and confusion matrix. Class names are left to the HTML, which escapes them."""
+"""The report's curves and confusion matrix. Class names are left to the HTML, which escapes."""
 
 import base64
 import io

@@ -1,25 +1,22 @@
 """What each shipped model would cost a GPU, beside upstream's. Counted: nothing runs on one.
 
-python -m benchmarks.gpu_models [CONFIG ...] [--dtype bf16] [--full-width]
+python -m benchmarks.gpu_models [CONFIG ...] [--dtype bf16] [--objects 7 60] [--size 800 1216]
 
 A model is counted in two parts, each for a training step on two images and for one prediction.
 
 backbone   at its full size, on `meta`, at 800x1216, 512x512 or the classifier's crop. Upstream's
            is mmdet's or mmseg's; for V2, torchvision's. The Mixer has none installed.
-the rest   reads values, so it runs on real CPU tensors that take the accelerator's forms: the
-           slimmed model at 128x160, both sides on the same weights and backbone features. A
-           prediction ends with its masks as RLE on the host, where a metric needs them. A
-           classifier reads none, and runs on `meta`.
+the rest   needs values, so it runs on the tests' mock device, from the backbone's maps to the
+           gradients. Its layers are narrowed, which changes no count. A prediction ends with
+           its result on the host, masks as RLE. A wait is a value or a size that the host reads,
+           or an upload that blocks.
 
 Both sides have our repairs to OpenMMLab, and our stand-ins for mmcv's compiled ops.
 """
 
 import argparse
 import copy
-import inspect
-import textwrap
-from collections.abc import Iterator
-from contextlib import contextmanager
+from functools import partial
 from itertools import product
 from typing import Any
 from unittest import mock
@@ -29,21 +26,22 @@ from mmengine.config import Config
 from mmengine.registry import MODELS
 from torch import nn
 
-from benchmarks import backbone_counts, gpu_counter, measure, model_pairs
-from benchmarks.gpu_counter import Counts
+from benchmarks import backbone_counts, measure, model_pairs
 from swin_dense.backbone.options import SIZES
 from swin_dense.config.files import load_config
 from swin_dense.config.pipelines import set_image_size
 from swin_dense.config.slim import slim
+from swin_dense.config.walk import nodes
 from swin_dense.openmmlab.det.masks import as_rles
 from swin_dense.shipped import shipped_configs
 from swin_dense.tasks import task_for
+from tests.support import device as mock_device
 
-CPU, META = torch.device("cpu"), torch.device("meta")
+META = torch.device("meta")
 SMALL = (128, 160)
-MEASURES = ("launches", "bytes", "syncs", "uploads")
 PHASES = {"training": True, "prediction": False}
-Compared = dict[str, list[Counts]]  # for each phase, ours and then upstream's
+_DEPTHS = ("num_convs", "num_shared_convs", "stacked_convs")
+Compared = dict[str, list[Any]]  # for each phase, our counts and then upstream's
 
 
 def count_backbone(settings: dict, scope: str, size: tuple[int, int], dtype: Any) -> Compared:
@@ -80,48 +78,55 @@ def _torchvision_v2(settings: dict) -> nn.Module:
     ).features
 
 
-def count_the_rest(cfg: Config, dtype: Any = torch.float32) -> Compared:
-    """Everything from the loader's batch to the gradients or the result, less the backbone."""
+def narrowed(cfg: Config) -> Config:
+    """The slimmed config, with as many convolutions and samples as the real one."""
+    narrow = copy.deepcopy(cfg)
+    slim(narrow)
+    for name in set(cfg.model) - {"backbone"}:
+        for small, real in zip(nodes(narrow.model[name]), nodes(cfg.model[name]), strict=True):
+            small.update({key: real[key] for key in (*_DEPTHS, "num") if key in real})
+    return narrow
+
+
+def count_the_rest(
+    cfg: Config, dtype: Any = torch.float32, objects: int = 7, size: tuple[int, int] = SMALL
+) -> Compared:
+    """Needs the mock device. Each count is of a model's first call, with its caches empty."""
     cfg = copy.deepcopy(cfg)
-    set_image_size(cfg, SMALL[0])
+    set_image_size(cfg, size[0])
     compared: Compared = {phase: [] for phase in PHASES}
-    device = META if task_for(cfg).name == "classification" else CPU
-    pair = model_pairs.pair_of(cfg, SMALL, device, images=2, own_backbone=False)
-    single = model_pairs.ModelPair(None, None, {key: x[:1] for key, x in pair.batch.items()})
-    for phase, train in reversed(PHASES.items()):  # training changes the norms' statistics
-        data = copy.deepcopy((pair if train else single).batch)
-        with torch.no_grad():
-            maps = pair.ours.backbone(pair.ours.data_preprocessor(data, train)["inputs"])
-        for model in (pair.ours, pair.upstream):
-            features = tuple(level.contiguous().clone().requires_grad_(train) for level in maps)
-            model.train(train)
-            torch.manual_seed(0)
-            with (
-                mock.patch.object(model.backbone, "forward", return_value=features),
-                _pasting_as_on_a_gpu(),
-                gpu_counter.counting(model) as counts,
-                gpu_counter.autocast(device, dtype),
-            ):
-                if train:
-                    pair.train_step(model)
-                elif "masks" in (found := single.predict(model).get("pred_instances", ())):
-                    as_rles(found.masks)
-            compared[phase].append(counts)
+    device = torch.device(mock_device.DEVICE)
+    pair = model_pairs.pair_of(cfg, size, torch.device("cpu"), 2, False, objects)
+    for (phase, train), model in product(reversed(PHASES.items()), (pair.ours, pair.upstream)):
+        batch = copy.deepcopy({key: x[: 1 + train] for key, x in pair.batch.items()})
+        data = model.to(device).train(train).data_preprocessor(batch, train)
+        autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
+        with torch.no_grad(), autocast:
+            maps = tuple(level.requires_grad_(train) for level in model.backbone(data["inputs"]))
+        if hasattr(model, "rpn_head"):
+            model.rpn_head._last_grid = None  # as in training at many scales
+        with (
+            mock.patch.object(model.backbone, "forward", return_value=maps),
+            torch.set_grad_enabled(train),
+            mock_device.counting() as counts,
+        ):
+            with autocast:
+                result = model(**data, mode="loss" if train else "predict")
+            if train:
+                model.parse_losses(result)[0].backward()
+            else:
+                _download(result[0])
+        compared[phase].append(counts)
     return compared
 
 
-@contextmanager
-def _pasting_as_on_a_gpu() -> Iterator[None]:
-    """On the CPU mmdet pastes masks one by one, which would count unfairly against it."""
-    from mmdet.models.roi_heads.mask_heads import fcn_mask_head
-
-    name, on_cpu = "_predict_by_feat_single", "device.type == 'cpu'"
-    source = textwrap.dedent(inspect.getsource(getattr(fcn_mask_head.FCNMaskHead, name)))
-    assert on_cpu in source
-    namespace = dict(vars(fcn_mask_head))
-    exec(source.replace(on_cpu, "False"), namespace)
-    with mock.patch.object(fcn_mask_head.FCNMaskHead, name, namespace[name]):
-        yield
+def _download(sample: Any) -> None:
+    if "pred_instances" in sample:
+        found = sample.pred_instances
+        torch.column_stack([found.bboxes, found.scores, found.labels]).cpu()
+        as_rles(found.get("masks", ()))
+    else:
+        (sample.pred_sem_seg.data if "pred_sem_seg" in sample else sample.pred_score).cpu()
 
 
 def _input_size(cfg: Config) -> tuple[int, int]:
@@ -129,10 +134,13 @@ def _input_size(cfg: Config) -> tuple[int, int]:
     return sizes.get(task_for(cfg).name) or cfg.test_pipeline[1].crop_size
 
 
-def _cell(measure: str, sides: list[Counts]) -> str:
-    values = [getattr(counts, measure) for counts in sides]
-    text = " / ".join(f"{x / 1e6:,.0f}" if measure == "bytes" else f"{x:,}" for x in values)
-    return f"{text} MORE" if values[0] > values[-1] else text
+def _cells(sides: list[Any]) -> list[str]:
+    """Launches, megabytes and waits. The mock device counts no bytes."""
+    if isinstance(sides[0], mock_device.Counts):
+        columns = [[x.launches.total() for x in sides], [], [x.waits.total() for x in sides]]
+    else:
+        columns = [[x.launches for x in sides], [round(x.bytes / 1e6) for x in sides], []]
+    return [" / ".join(f"{value:,}" for value in column) for column in columns]
 
 
 def main() -> None:
@@ -142,27 +150,29 @@ def main() -> None:
     parser.add_argument("configs", nargs="*", default=list(shipped_configs()), metavar="CONFIG")
     parser.add_argument("--dtype", choices=("fp32", "bf16"), default="fp32")
     parser.add_argument("--only", choices=("backbone", "the rest"))
-    parser.add_argument("--full-width", action="store_true", help="do not slim the rest: minutes")
+    parser.add_argument("--objects", type=int, nargs="+", default=[7], help="in each image")
+    parser.add_argument("--size", type=int, nargs=2, default=SMALL, help="of the rest's images")
     args = parser.parse_args()
+    mock_device.install()
     dtype, rows = measure.DTYPES[args.dtype], []
     known: dict[str, Compared] = {}  # many configs share a part
     for name in args.configs:
-        cfg = load_config(name)
-        shape = {key: value for key, value in cfg.model.backbone.items() if key != "init_cfg"}
-        backbone = (shape, cfg.default_scope, _input_size(cfg), dtype)
-        if not args.full_width:
-            slim(cfg)
-        parts: dict[str, Any] = {
-            "backbone": (repr(backbone), count_backbone, backbone),
-            "the rest": (repr({**cfg.model, "backbone": None}), count_the_rest, (cfg, dtype)),
-        }
-        for part in [args.only] if args.only else parts:
-            key, count, arguments = parts[part]
-            known[key] = known.get(key) or count(*arguments)
-            for phase, sides in known[key].items():
-                rows.append([name, part, phase, *(_cell(what, sides) for what in MEASURES)])
+        cfg, parts = load_config(name), {}
+        if args.only != "the rest":
+            shape = {key: value for key, value in cfg.model.backbone.items() if key != "init_cfg"}
+            backbone = (shape, cfg.default_scope, _input_size(cfg), dtype)
+            parts["backbone"] = repr(backbone), partial(count_backbone, *backbone)
+        for objects in args.objects if args.only != "backbone" else ():
+            rest = partial(count_the_rest, narrowed(cfg), dtype, objects, tuple(args.size))
+            parts[f"the rest, {objects} objects"] = (
+                repr(({**cfg.model, "backbone": 0}, objects)),
+                rest,
+            )
+        for part, (key, count) in parts.items():
+            known[key] = known.get(key) or count()
+            rows += [[name, part, phase, *_cells(sides)] for phase, sides in known[key].items()]
     print("Ours / upstream's.")
-    measure.print_table(["config", "part", "", "launches", "MB", "syncs", "uploads"], rows)
+    measure.print_table(["config", "part", "", "launches", "MB", "waits"], rows)
 
 
 if __name__ == "__main__":

@@ -15,10 +15,12 @@ from torch import nn
 
 from swin_dense.backbone.options import SIZES
 from swin_dense.config.walk import nodes
+from swin_dense.openmmlab.fast_types import FAST_TYPES
 from swin_dense.tasks import task_for
 
 CANDIDATES = 1000  # boxes over the score threshold, before the last NMS
 OBJECTS = 7  # in an image of COCO
+_UPSTREAM_TYPES = {ours: theirs for theirs, ours in FAST_TYPES.items()}
 _SHAPE = ("embed_dims", "depths", "num_heads", "window_size", "out_indices", "drop_path_rate")
 
 
@@ -59,15 +61,18 @@ def upstream_heads(model: dict[str, Any]) -> dict[str, Any]:
         settings.pop("ignore_empty_masks", None)
         if (settings.get("conv_cfg") or {}).get("type") == "FastConv2d":
             del settings["conv_cfg"]
-        if settings.get("type") == "FastRoIExtractor":
-            settings["type"] = "SingleRoIExtractor"
-        elif "type" in settings:
-            settings["type"] = re.sub("^Fast(?=[A-Z])", "", settings["type"])
+        if (name := settings.get("type")) is not None:
+            settings["type"] = _UPSTREAM_TYPES.get(name) or re.sub("^Fast(?=[A-Z])", "", name)
     return model
 
 
 def pair_of(
-    cfg: Config, size: tuple[int, int], device: torch.device, images: int, own_backbone: bool = True
+    cfg: Config,
+    size: tuple[int, int],
+    device: torch.device,
+    images: int,
+    own_backbone: bool = True,
+    objects: int = OBJECTS,
 ) -> ModelPair:
     """Without `own_backbone`, upstream's heads stand on our backbone."""
     settings = copy.deepcopy(cfg.model)
@@ -82,7 +87,7 @@ def pair_of(
     upstream.init_weights()
     ours.load_state_dict(upstream.state_dict())
     ours, upstream = (revert_sync_batchnorm(net).to(device).eval() for net in (ours, upstream))
-    samples = [_sample(cfg, *size) for _ in range(images)]
+    samples = [_sample(cfg, *size, objects) for _ in range(images)]
     pair = ModelPair(
         ours, upstream, dict(inputs=[_photo(*size) for _ in samples], data_samples=samples)
     )
@@ -97,19 +102,21 @@ def _photo(height: int, width: int) -> torch.Tensor:
     return (nn.functional.interpolate(coarse, (height, width), mode="bilinear")[0] * 255).byte()
 
 
-def _sample(cfg: Config, height: int, width: int) -> BaseDataElement:
+def _sample(cfg: Config, height: int, width: int, count: int) -> BaseDataElement:
     from mmdet.structures import DetDataSample
     from mmdet.structures.mask import BitmapMasks
     from mmseg.structures import SegDataSample
 
     shapes = dict(img_shape=(height, width), ori_shape=(height, width), scale_factor=(1.0, 1.0))
     labels = torch.randint(OBJECTS, (1, height, width))
-    corners = torch.rand(OBJECTS, 2) * 0.6
-    boxes = torch.cat([corners, corners + 0.05 + torch.rand(OBJECTS, 2) * 0.3], dim=1)
+    corners = torch.rand(count, 2) * 0.6
+    boxes = torch.cat([corners, corners + 0.05 + torch.rand(count, 2) * 0.3], dim=1)
     objects = InstanceData(
         bboxes=boxes * torch.tensor([width, height] * 2),
-        labels=torch.arange(OBJECTS),
-        masks=BitmapMasks((torch.rand(OBJECTS, height, width) > 0.5).byte().numpy(), height, width),
+        labels=torch.arange(count) % OBJECTS,
+        masks=BitmapMasks(
+            torch.randint(2, (count, height, width), dtype=torch.uint8).numpy(), height, width
+        ),
     )
     stuff = {}
     if "semantic_head" in cfg.model.get("roi_head", {}):

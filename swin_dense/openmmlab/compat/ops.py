@@ -3,7 +3,6 @@
 mmdet and mmseg import `mmcv.ops`, which imports `mmcv._ext` and asserts that every op is in it.
 """
 
-import copy
 import importlib
 import logging
 import sys
@@ -11,12 +10,8 @@ from collections.abc import Callable
 from functools import wraps
 from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any, NoReturn
-
-import torch
-from torch import Tensor
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from ...errors import InstallationError
 from ...ops.deformable import deformable_attention
@@ -76,18 +71,6 @@ def provide_roi_align() -> None:
 
 
 @repair
-def share_masks_with_the_rpn() -> None:
-    """Without this, an R-CNN copies every mask in each step, to relabel the boxes for its RPN."""
-
-    def deepcopy(samples: list) -> list:
-        masks = [sample.gt_instances.get("masks") for sample in samples]
-        return copy.deepcopy(samples, {id(some): some for some in masks})
-
-    module = importlib.import_module("mmdet.models.detectors.two_stage")
-    vars(module)["copy"] = SimpleNamespace(deepcopy=deepcopy)
-
-
-@repair
 def provide_deformable_attention() -> None:
     """Without this, DINO and Mask2Former need compiled mmcv on a GPU, and are slow on the CPU."""
     if has_compiled_ops():
@@ -103,32 +86,6 @@ def provide_deformable_attention() -> None:
 
     vars(module)["multi_scale_deformable_attn_pytorch"] = wraps(traceable)(attend)
     module.MultiScaleDeformableAttnFunction.apply = staticmethod(on_gpu)
-
-
-@repair
-def read_deformable_shapes_once() -> None:
-    """Without this, the host waits twice for the levels' sizes in each deformable layer."""
-    if has_compiled_ops():
-        return
-    layer = importlib.import_module("mmcv.ops").MultiScaleDeformableAttention
-    upstream, on_host = layer.forward, WeakTensorKeyDictionary()
-
-    @wraps(upstream)
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Tensor:
-        shapes, points = kwargs.get("spatial_shapes"), kwargs.get("reference_points")
-        if shapes is None or points is None or shapes.is_cpu or is_recording():
-            return upstream(self, *args, **kwargs)
-        if shapes not in on_host:  # all layers of a model get the same tensor
-            on_host[shapes] = shapes.cpu()
-        if points.shape[-1] == 2:
-            # mmcv divides a point's offsets by the sizes, on the device. It scales a box's by
-            # its sides instead, and a box with these sides gives the same result.
-            sides = (2 * self.num_points / shapes.flip(1)).expand(*points.shape[:2], -1, -1)
-            points = torch.cat([points.expand_as(sides), sides], dim=-1)
-        kwargs.update(spatial_shapes=on_host[shapes], reference_points=points)
-        return upstream(self, *args, **kwargs)
-
-    layer.forward = forward
 
 
 def has_compiled_ops() -> bool:

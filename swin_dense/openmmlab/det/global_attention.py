@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.ops import StochasticDepth
 
+from ...backbone.fast.torch_steps import without_cudnn_attention
+
 _HEAD_WIDTH = 32
 
 
@@ -39,7 +41,8 @@ class GlobalBlock(nn.Module):
     def _attend(self, x: Tensor) -> Tensor:
         qkv = self.qkv(x).reshape(x.shape[0], x.shape[1], 3, self.num_heads, -1)
         query, key, value = qkv.permute(2, 0, 3, 1, 4).unbind()
-        mixed = F.scaled_dot_product_attention(query, key, value)  # (B, heads, H * W, C / heads)
+        with without_cudnn_attention():  # which would build a plan for each size of image
+            mixed = F.scaled_dot_product_attention(query, key, value)  # (B, heads, H * W, D)
         return self.proj(mixed.transpose(1, 2).flatten(2))
 
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from mmdet.evaluation import DumpDetResults
+from mmengine.registry import METRICS
 from torch import Tensor
 
 from ...images.pasting import paste_masks
@@ -85,3 +87,18 @@ def as_rles(masks: Any) -> list[Rle]:
         {**rle, "counts": rle["counts"].decode()} if isinstance(rle["counts"], bytes) else rle
         for rle in masks
     ]
+
+
+@METRICS.register_module()
+class FastDumpDetResults(DumpDetResults):
+    """Takes DumpDetResults' arguments and writes the same file, without expanding the masks."""
+
+    def process(self, data_batch: dict, data_samples: Sequence[dict]) -> None:
+        for sample in data_samples:
+            instances = dict(sample["pred_instances"])
+            masks = instances.pop("masks", None)
+            super().process(data_batch, [{**sample, "pred_instances": instances}])
+            if masks is not None:
+                self.results[-1]["pred_instances"]["masks"] = [
+                    {**rle, "counts": rle["counts"].encode()} for rle in as_rles(masks)
+                ]

@@ -2,11 +2,15 @@
 
 In the R-CNN family every view scores the same proposals and then draws masks in the same boxes, so
 outputs can be averaged one for one. mmdet 2, on which the paper's detectors ran, did the same.
+The finished predictions of other detectors are pooled by NMS.
 """
 
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
+from typing import Any
 
+import numpy as np
 import torch
 from mmcv.ops import nms
 from mmdet.models.layers import multiclass_nms
@@ -17,10 +21,16 @@ from mmengine.model import BaseTTAModel
 from mmengine.registry import MODELS
 from mmengine.structures import InstanceData
 from torch import Tensor
+from torchvision.ops import batched_nms
 
+from ...images.rle import Patch, Rle
+from .masks import RleMasks, as_rles
 from .roi_heads import FastCascadeRoIHead, FastHybridTaskCascadeRoIHead, FastStandardRoIHead
-from .tta_pooling import FLIPPED_AXES, flip_of, pool
 
+_FLIPPED_AXES = {"horizontal": (-1,), "vertical": (-2,), "diagonal": (-2, -1)}
+# For models whose `test_cfg` does not say, such as those that need no NMS on one view.
+_IOU_THRESHOLD = 0.6
+_MAX_DETECTIONS = 100
 _ROI_HEADS = (
     *(StandardRoIHead, CascadeRoIHead, HybridTaskCascadeRoIHead),
     *(FastStandardRoIHead, FastCascadeRoIHead, FastHybridTaskCascadeRoIHead),
@@ -37,7 +47,7 @@ class _View:
 
     @property
     def flip(self) -> str | None:
-        return flip_of(self.sample)
+        return _flip_of(self.sample)
 
     def from_original(self, boxes: Tensor) -> Tensor:
         return self._mirrored(boxes) * self._scale(boxes)
@@ -79,7 +89,7 @@ class InstanceTTAModel(BaseTTAModel):
             for image, sample in zip(images, samples, strict=True)
         )
         result = next(views)
-        result.pred_instances = pool(chain([result], views), self.module.test_cfg or {})
+        result.pred_instances = _pool_views(chain([result], views), self.module.test_cfg or {})
         return result
 
     def _view(self, image: Tensor, sample: DetDataSample) -> _View:
@@ -155,8 +165,48 @@ class InstanceTTAModel(BaseTTAModel):
         else:
             logits = [head._mask_forward(view.features, rois)["mask_preds"]]
         probabilities = _mean([stage.sigmoid() for stage in logits])
-        return probabilities.flip(FLIPPED_AXES[view.flip]) if view.flip else probabilities
+        return probabilities.flip(_FLIPPED_AXES[view.flip]) if view.flip else probabilities
 
 
 def _mean(tensors: list[Tensor]) -> Tensor:
     return torch.stack(tensors).float().mean(dim=0)
+
+
+def _flip_of(sample: DetDataSample) -> str | None:
+    return sample.flip_direction if sample.get("flip") else None
+
+
+def _pool_views(views: Iterable[DetDataSample], test_cfg: Mapping[str, Any]) -> InstanceData:
+    """Merges finished predictions: each object is taken from the view that is surest of it."""
+    settings = test_cfg.get("rcnn") or test_cfg
+    threshold = (settings.get("nms") or {}).get("iou_threshold", _IOU_THRESHOLD)
+    limit = settings.get("max_per_img", settings.get("max_per_image", _MAX_DETECTIONS))
+    found = InstanceData.cat([_unmirrored(view) for view in views])
+    kept = batched_nms(found.bboxes, found.scores, found.labels, threshold)
+    return found[kept[:limit] if limit > 0 else kept]
+
+
+def _unmirrored(view: DetDataSample) -> InstanceData:
+    """Takes the predictions out of `view`, so that one view's dense masks exist at a time."""
+    predicted, flip = view.pred_instances, _flip_of(view)
+    del view.pred_instances
+    found = InstanceData(
+        bboxes=predicted.bboxes.float(), scores=predicted.scores.float(), labels=predicted.labels
+    )
+    if "masks" in predicted:
+        rles = as_rles(predicted.masks)
+        if rles and not found.bboxes.any():  # SOLO leaves its boxes at zero
+            found.bboxes = found.bboxes.new_tensor([Patch.from_rle(rle).box for rle in rles])
+        if flip:
+            rles = [_mirrored(rle, _FLIPPED_AXES[flip]) for rle in rles]
+        found.masks = RleMasks(rles, view.ori_shape)
+    if flip:
+        found.bboxes = bbox_flip(found.bboxes, view.ori_shape, flip)
+    return found
+
+
+def _mirrored(rle: Rle, axes: tuple[int, ...]) -> Rle:
+    patch, (height, width) = Patch.from_rle(rle), rle["size"]
+    left, top, right, bottom = patch.box
+    corner = (width - right if -1 in axes else left, height - bottom if -2 in axes else top)
+    return Patch(*corner, np.flip(patch.pixels, axes)).to_rle(height, width)

@@ -17,6 +17,8 @@ from ...ops.linear import in_float32_on_cpu
 from ...ops.modes import is_recording, suits_cpu_form
 from ..conv import FAST_CONV, FastConv2d
 
+_CHANNELS_AT_ONCE = 64  # in prediction, so that the nine taps of a map stay in cache
+
 
 def _normalise(norm: Any, x: Tensor) -> Tensor:
     """`norm(x)`, which may overwrite `x`."""
@@ -104,5 +106,11 @@ class FastUPerHead(UPerHead):
         weights = block.conv.weight.split([x.shape[1] for x in (first, *others)], dim=1)
         out = same_size_conv(first, weights[0], block.conv.bias)
         for x, weight in zip(others, weights[1:], strict=True):
-            out += conv3x3_of_upsampled(x, weight, size, self.align_corners)
+            if torch.is_grad_enabled():
+                out += conv3x3_of_upsampled(x, weight, size, self.align_corners)
+                continue
+            for part, its_weight in zip(
+                out.split(_CHANNELS_AT_ONCE, 1), weight.split(_CHANNELS_AT_ONCE), strict=True
+            ):
+                part += conv3x3_of_upsampled(x, its_weight, size, self.align_corners)
         return _normalise_and_activate(block, out)

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import torch
 from torch import nn
 
@@ -26,3 +28,15 @@ def test_equals_torchs_transformer_layer_and_a_norm():
     feature_map = torch.randn(2, 64, 3, 5)
     expected = block.norm_out(layer(feature_map.permute(0, 2, 3, 1).reshape(2, 15, 64)))
     torch.testing.assert_close(block(feature_map).permute(0, 2, 3, 1), expected.view(2, 3, 5, 64))
+
+
+def test_cudnn_is_not_asked_to_plan_for_each_size():
+    allowed = []
+
+    def attend(query, key, value):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return value
+
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", attend):
+        GlobalBlock(32, 0)(torch.randn(1, 32, 2, 2))
+    assert allowed == [False] and torch.backends.cuda.cudnn_sdp_enabled()

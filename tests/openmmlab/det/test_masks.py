@@ -9,8 +9,7 @@ from mmengine.registry import DefaultScope
 from mmengine.structures import InstanceData
 from pycocotools import mask as coco_mask
 
-from swin_dense.openmmlab.det.dump_results import DumpDetResults, FastDumpDetResults
-from swin_dense.openmmlab.det.masks import RleMasks, as_rles
+from swin_dense.openmmlab.det.masks import DumpDetResults, FastDumpDetResults, RleMasks, as_rles
 from swin_dense.openmmlab.det.rcnn_heads import (
     FastFCNMaskHead,
     FastHTCMaskHead,

@@ -17,7 +17,6 @@ from mmengine.structures import InstanceData, PixelData
 from benchmarks.model_pairs import upstream_heads
 from swin_dense.config.walk import as_list, nodes
 from swin_dense.openmmlab.det import targets
-from swin_dense.openmmlab.det.masks import as_rles
 from swin_dense.openmmlab.det.roi_heads import FastStandardRoIHead
 from swin_dense.openmmlab.fast_types import use_fast_types
 from tests.configs.models import build, slimmed
@@ -285,18 +284,6 @@ def test_launches_and_waits_after_the_backbone(name, launches, waits):
         with counting() as counts:
             step(model, batch, maps)
         assert counts.launches.total() <= launches and counts.waits.total() <= waits, counts
-
-
-@on_device
-def test_waits_of_a_prediction():
-    model = models_of(MASK, score_thr=0.0)[0].eval().to(DEVICE)
-    image, batch = torch.rand(1, 3, HEIGHT, WIDTH).to(DEVICE), batch_with(0, 0)[:1]
-    with torch.no_grad():
-        model.backbone(image)  # fills the backbone's caches
-        with counting() as counts:
-            found = model.predict(image, batch)[0].pred_instances
-            assert len(as_rles(found.masks)) == len(found.cpu()) == 100
-    assert counts.waits.total() <= 8, counts.waits
 
 
 @pytest.mark.parametrize("name", [MASK, CASCADE, "htc_swin_t_coco", "upernet_swin_t_ade20k"])

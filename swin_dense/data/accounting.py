@@ -18,7 +18,6 @@ from .names import (
     holds_images,
     holds_labels,
     says_unlabelled,
-    shows_pictures,
     split_named,
     without_split,
 )
@@ -41,7 +40,9 @@ _NO_CLASS = Kind(
     "Images outside any class's folder, which are left out",
     "Move each into its class's folder.",
 )
-_PICTURES = Kind(NOTE, "Masks and pictures of labels that are not read")
+_PICTURES = Kind(
+    NOTE, "Masks and pictures of labels that are not read", "A segmentor would read the masks."
+)
 
 # Formats that are not read: a file's suffix or a pattern in its beginning, and the way out.
 _TO_COCO = "Convert it to COCO JSON, as Datumaro and FiftyOne can."
@@ -115,7 +116,7 @@ def account_for_files(reading: Reading) -> list[Path]:
     for image in unused:
         split = layout.split_of(image)
         is_picture = layout.is_among_labels(image) and image.parent not in beside
-        is_picture |= shows_pictures(image.stem) or image.with_suffix("") in twins
+        is_picture |= layout.is_picture(image) or image.with_suffix("") in twins
         if is_picture or (image.suffix != ".jpg" and is_named_as_mask(Path(image.name), layout)):
             reading.problems.add(_PICTURES, image)
         elif split and split not in splits:
@@ -191,7 +192,8 @@ def account_for_class_folders(reading: Reading, *, stated: bool) -> None:
     roles = {name for name in roles if name in classes or not holds_images(name)}
     if len(classes) > 2 and not any(map(holds_images, classes)):  # `masks`, `hats` and `gloves`
         roles -= set(classes)
-    masks = _mask_commands(layout) if len(classes) <= _MOST_LINES else []
+    by_number = layout.task not in (None, CLASSIFICATION)  # or else `cat_1` would fit `dog_1`
+    masks = _mask_commands(layout, by_number=by_number) if len(classes) <= _MOST_LINES else []
     if roles or masks or any(map(says_unlabelled, classes)):
         lines += _describe_images((sample.image for sample in samples), layout)
     if is_many(len(strays), len(strays) + len(samples)):
@@ -221,7 +223,9 @@ def no_labels_error(layout: Layout) -> DataError:
     return DataError("\n".join(lines))
 
 
-def _mask_commands(layout: Layout, besides: Collection[Path] = ()) -> list[str]:
+def _mask_commands(
+    layout: Layout, besides: Collection[Path] = (), by_number: bool = True
+) -> list[str]:
     """Commands for the sets of images that, by their names and file sizes, may be masks."""
 
     def kind(image: Path) -> tuple[object, ...]:
@@ -234,7 +238,8 @@ def _mask_commands(layout: Layout, besides: Collection[Path] = ()) -> list[str]:
     lines = []
     for masks in (files for files in sets[:-1] if files[0] not in besides):
         photos, some = sets[-1], list(spread(masks, 30))
-        pairs = [pair for pair in pair_masks(some, photos, layout) if pair.images]
+        pairs = pair_masks(some, photos, layout)
+        pairs = [pair for pair in pairs if pair.images and (by_number or not pair.by_part)]
         is_named = is_named_as_mask(masks[0], layout) and not is_named_as_mask(photos[0], layout)
         is_named = is_named and len(sets) == 2 and not any(pair.extra for pair in pairs)
         if len(pairs) > len(some) / 2 and (is_named or may_be_masks_of(masks, photos)):

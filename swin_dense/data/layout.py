@@ -91,6 +91,11 @@ class Layout:
     def index(self) -> "ImageIndex":
         return ImageIndex(self, self.images)
 
+    def free_caches(self) -> None:
+        """The index refers back to the layout, which would keep gigabytes of JSON alive."""
+        for name in ("json", "index"):
+            vars(self).pop(name, None)
+
     def folders(self, file: Path) -> tuple[str, ...]:
         """The names of the folders between the root and `file`."""
         parts = file.parts[:-1]
@@ -115,6 +120,8 @@ class Layout:
 
     def is_picture(self, image: Path) -> bool:
         """Whether it lies among pictures of labels, or among a panoptic file's maps of ids."""
+        if "viz" in image.name and holds_labels(image.stem):  # LabelMe's label_viz.png
+            return True
         names = self.folders(image)
         return any(shows_pictures(name) or name in self._panoptic_files for name in names)
 

@@ -36,7 +36,7 @@ from .formats.via import read_via
 from .formats.voc import read_voc
 from .formats.yolo import read_yolo
 from .layout import Layout, grouped, path_for
-from .names import fold
+from .names import fold, holds_a_role, split_named, words
 from .problems import NOTE, WARNING, Problems, listing
 from .scanning import scan
 
@@ -78,7 +78,8 @@ def read_dataset(
     try:
         reading = _read(layout) or _without_labels(layout, labels_needed)
     except DataError as error:
-        raise _side_by_side_error(layout, error) or error from None
+        raise _side_by_side_error(layout) or error from None
+    layout.free_caches()
     dataset = reading.dataset
     if task not in (None, dataset.task) and (dataset.task, task) != (DETECTION, SEGMENTATION):
         raise _other_task_error(dataset, layout)
@@ -237,9 +238,9 @@ def _other_task_error(dataset: Dataset, layout: Layout) -> DataError:
 
 
 def _top_folder(file: Path, layout: Layout) -> str:
-    """The outermost folder above `file`, unless that names a split or a role."""
-    first = layout.folders(file)[:1]
-    return first[0] if first and first == layout.own_folders(file)[:1] else ""
+    """The outermost folder above `file`, unless it is named for a split, or is just `images`."""
+    name = "".join(layout.folders(file)[:1])
+    return "" if split_named(name) or (holds_a_role(name) and len(words(name)) == 1) else name
 
 
 def _separate_parts(reading: Reading) -> dict[str, bool]:
@@ -258,18 +259,18 @@ def _separate_parts(reading: Reading) -> dict[str, bool]:
     return {name: name in with_lists for name, _ in parts}
 
 
-def _side_by_side_error(layout: Layout, cause: DataError | None = None) -> DataError | None:
+def _side_by_side_error(layout: Layout) -> DataError | None:
     """A stop that names the folders which are datasets of their own, if there are several."""
     folders = sorted({_top_folder(image, layout) for image in layout.images} - {""})
     if layout.labels_are_named or not 1 < len(folders) <= _MOST_DATASETS:
         return None
-    if cause and "datasets side by side:" in str(cause):
-        return cause
     found = {}
     for name in folders:
         with suppress(DataError):
             reading = _read(scan(layout.root / name, layout.scratch, None))
-            if reading and len(reading.dataset.samples) > 1:
+            # The subfolders of `JPEGImages` would pass for classes.
+            is_role = holds_a_role(name) and reading and not reading.label_files
+            if reading and len(reading.dataset.samples) > 1 and not is_role:
                 found[name] = reading.dataset
     if len(found) < 2:
         return None

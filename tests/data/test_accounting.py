@@ -44,6 +44,7 @@ def assert_each_image_has_its_mask(root, **options):
         ("01/t00{n}.tif", "01_GT/SEG/man_seg00{n}.tif"),
         ("images/{n}a.png", "masks/{n}b.png"),
         ("{n}_sat.jpg", "{n}_mask.png"),
+        ("imagesTr/case_{n}_0000.png", "labelsTr/case_{n}.png"),
         ("img_cat_{n}.jpg", "mask_cat_{n}.png"),
         ("case{n}/scan{n}.png", "case{n}/mask.png"),
     ],
@@ -142,7 +143,6 @@ def test_harmless_extras_are_named(tmp_path, more, said):
 @pytest.mark.parametrize(
     "files",
     [
-        {"photo/a{n}.jpg": photo, "sketch/b{n}.png": binary},
         {"rgb/{n}.png": photo, "depth/{n}.png": lambda n: photo(n)[..., 0]},
         {"a/p{n}.jpg": photo, "b/q{n}.jpg": photo, "y/p{n}.npy": ""},
         {"a/{n}.jpg": photo, "b/1{n}.jpg": photo, "train.csv": rows("id,label", "{n},cat")},
@@ -177,6 +177,12 @@ def test_folders_are_classes_only_where_nothing_looks_like_a_label(tmp_path, fil
 def test_classes_that_only_resemble_labels(tmp_path, classes, content, more):
     root = lay_out(tmp_path, {f"{name}/{{n}}.png": content for name in classes} | more)
     assert summary(check(root))[0] == classes
+
+
+def test_black_and_white_scans_are_a_class(tmp_path):
+    root = lay_out(tmp_path, {"letter/l{n}.png": binary, "photo/p{n}.jpg": photo})
+    assert summary(check(root))[0] == ["letter", "photo"]
+    assert offered(check(root, task="segmentation"))[0]["labels"].endswith("letter")
 
 
 @pytest.mark.parametrize("above", ["{split}_set", "seg_{split}/seg_{split}", "data/{split}"])
@@ -339,6 +345,11 @@ def test_two_datasets_side_by_side_stop(tmp_path, files):
     result = check(root := lay_out(tmp_path, files))
     assert not result.ok and "holds 2 datasets side by side" in str(result)
     assert f"--data {root / 'a'} --data {root / 'b'}" in str(result)
+
+
+def test_a_datasets_name_may_hold_the_word_label(tmp_path):
+    files = YOLO | {"label_studio/p{n}.jpg": photo, "label_studio/result.json": coco()}
+    assert "label_studio: COCO JSON, with 6 images" in str(check(lay_out(tmp_path, files)))
 
 
 def test_two_datasets_that_agree_are_named_and_read_as_one(tmp_path):

@@ -61,7 +61,8 @@ def read_class_list(reading: Reading, *, for_masks: bool = False) -> list[ClassE
         is_table = file.suffix.lower() in (".csv", ".tsv")
         table = find_table(file, _columns) if is_table and (for_masks or is_named) else None
         fits = (table and (is_named or {"red", "colour"} & {*table.columns})) or is_named > is_table
-        if fits and not _is_about_images(file) and (entries := _read(file, for_masks)):
+        entries = _read(file, for_masks) if fits and not _is_about_images(file) else []
+        if not all(_numbers_in(entry.name or "") for entry in entries):  # a palette has no names
             reading.used.add(file)
             return entries
     return []

@@ -40,7 +40,7 @@ _MARKED = re.compile(rf"^{_MARK}([-_]|$)|[-_. ]{_MARK}(_?\d+)?$")
 _OBJECT_WORDS = {"object", "instance", "instances", "inst"}
 # Where no mask holds its image's whole name, they may share all but a word, or their numbers.
 _SHARED_PARTS: tuple[Callable[[str], str], ...] = (
-    lambda stem: re.sub(r"[-_ ]\d*[a-z][^-_ ]*$", "", stem),  # 21_manual1 and 21_training
+    lambda stem: re.sub(r"[-_ ](\d*[a-z][^-_ ]*|0000)$", "", stem),  # 21_manual1 and 21_training
     lambda stem: re.sub(r"^[a-z]+[-_ ]", "", stem),  # mask_cat_1 and img_cat_1
     lambda stem: " ".join(re.findall(r"\d+", stem)),  # man_seg007 and t007
 )
@@ -166,6 +166,10 @@ def pair_masks(masks: list[Path], photos: list[Path], layout: Layout) -> list[Pa
     has_folder_each = len(stems & folders) > len(photos) / 2
     by_place = grouped(photos, layout.own_folders)
 
+    def may_differ_in_name(mask: Path) -> bool:
+        """A JPEG may be a training tool's picture, such as `val_batch0_labels.jpg`."""
+        return layout.labels_are_named or not is_jpeg(mask)
+
     def by_name(mask: Path) -> Pair:
         stem, split = fold(mask.stem), layout.split_of(mask)
         for name in reversed(layout.folders(mask)) if has_folder_each else ():
@@ -174,12 +178,16 @@ def pair_masks(masks: list[Path], photos: list[Path], layout: Layout) -> list[Pa
         for part in _parts_of_name(stem):
             if images := index_by(None).find(part, mask, split):
                 return Pair(mask, images, stem.replace(part, "", 1))
-        beside = by_place.get(layout.own_folders(mask), []) if layout.own_folders(mask) else []
+        place = layout.own_folders(mask)
+        beside = by_place.get(place, []) if place and may_differ_in_name(mask) else []
         return Pair(mask, beside if len(beside) == 1 else [], stem)
 
     def by_part(mask: Path, part: Callable[[str], str]) -> Pair:
         stem = fold(mask.stem)
-        images = index_by(part).find(part(stem), mask, layout.split_of(mask))
+        tries = (
+            index_by(part).find(key, mask, layout.split_of(mask)) for key in (stem, part(stem))
+        )
+        images = next(filter(None, tries), [])
         extra = stem.replace(part(stem), "", 1) if part(stem) in stem else re.sub(r"\d", "", stem)
         return Pair(mask, images, extra, by_part=True)
 
@@ -187,8 +195,7 @@ def pair_masks(masks: list[Path], photos: list[Path], layout: Layout) -> list[Pa
     for files in grouped(masks, lambda mask: mask.parent).values():
         found = [by_name(mask) for mask in files]
         # Among masks that match by name, `dog_1` has lost its image, and is not `cat_1`'s.
-        # A JPEG may be a training tool's picture, such as `val_batch0_labels.jpg`.
-        if not count_paired(found) and (layout.labels_are_named or not is_jpeg(files[0])):
+        if not count_paired(found) and may_differ_in_name(files[0]):
             tries = ([by_part(mask, part) for mask in files] for part in _SHARED_PARTS)
             found = next((each for each in tries if count_paired(each) >= len(files) / 2), found)
         pairs += found

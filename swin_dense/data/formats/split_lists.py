@@ -28,11 +28,6 @@ _TWICE = Kind(
     "Images that are listed in train and in another split, which are used in the smaller only",
     "List each image once.",
 )
-_UNLISTED = Kind(
-    WARNING,
-    "Images that data.yaml does not list, or that are in no split's list, which are left out",
-    "To use them, add them to the list for train or val.",
-)
 _MISPLACED = Kind(
     ERROR,
     "Labelled images that data.yaml does not list, while it states a path that does not exist",
@@ -71,10 +66,12 @@ def apply_split_lists(reading: Reading) -> None:
     labelled = {sample.image for sample in samples if sample.label_file}
     known = reading.used | listed.keys() | {sample.image for sample in kept}
     others = (image for image in layout.images if not layout.is_among_labels(image))
+    why = "data.yaml does not list" if by_yaml else "are in no split's list"
+    unlisted = Kind(WARNING, f"Images that {why}, which are left out", "To use them, list them.")
     for image in others if by_yaml else (sample.image for sample in samples):
         if image not in known:
             reading.problems.add(
-                _MISPLACED if still_lost and image in labelled else _UNLISTED, image
+                _MISPLACED if still_lost and image in labelled else unlisted, image
             )
             reading.used.add(image)
 

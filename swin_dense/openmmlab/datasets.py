@@ -1,12 +1,32 @@
-"""The dataset over the files that `swin_dense.data.prepare` writes, for all three tasks."""
+"""The dataset over the files that `swin_dense.data` prepares, and any dataset as tiles."""
 
+import hashlib
 import json
-from collections import defaultdict
+import pickle
+import uuid
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mmengine.dataset import BaseDataset
+import numpy as np
+from mmengine.dataset import BaseDataset, Compose
+from mmengine.dist import get_dist_info
 from mmengine.registry import DATASETS
+from torch.utils.data import Dataset
+
+from .. import tiles
+from ..errors import DataError
+from ..outputs import atomic_file
+from ..tiles import Tiling, Window
+
+_ARRAYS = ("img", "gt_seg_map")
+_IGNORED = 255
+_MIXED = -1
+_TRIES = 100
+
+Arrays = dict[str, np.ndarray]
 
 
 @DATASETS.register_module()
@@ -71,3 +91,157 @@ def _sample_items(content: dict[str, Any]) -> list[dict[str, Any]]:
         )
         for sample in content["samples"]
     ]
+
+
+@dataclass
+class _Image:
+    info: dict[str, Any]  # without the objects
+    boxes: np.ndarray
+    objects: list[bytes]  # pickled one by one, so that a tile pays only for its own
+    size: tuple[int, int] = (0, 0)
+    cached: Path | None = None  # None: one tile holds it all, so it is read from its own file
+
+
+@DATASETS.register_module()
+class TiledDataset(Dataset):
+    """Samples are tiles of `dataset`'s images; `tiles.py` says which.
+
+    The steps of its pipeline that load pixels run once for each image, into memory-mapped files in
+    `cache_dir`. The others run on each tile. The only state is NumPy's random generator, which
+    the training loop seeds for each sample.
+    """
+
+    def __init__(self, dataset: dict[str, Any], tile: int, cache_dir: str) -> None:
+        from ..progress import tracked  # on use: registering needs only mmengine
+
+        whole = DATASETS.build({**dataset, "pipeline": []})
+        self.metainfo, self._test_mode = whole.metainfo, whole.test_mode
+        self._tiling, self._folder = Tiling.of(tile), Path(cache_dir)
+        self._images = [_index_objects(whole.get_data_info(i)) for i in range(len(whole))]
+        self._of_objects = any("instances" in image.info for image in self._images)
+
+        loading = [step for step in dataset["pipeline"] if _name(step).startswith("Load")]
+        self._load, self._load_settings = Compose(loading), repr(loading)
+        # Objects are cut to the tile before their own loading step makes them masks.
+        done = loading[:1] if self._of_objects else loading
+        self.pipeline: Callable = Compose([s for s in dataset["pipeline"] if s not in done])
+
+        # Each process starts elsewhere and skips what the others have done.
+        rank, processes = get_dist_info()
+        start = len(self._images) * rank // processes
+        order = self._images[start:] + self._images[:start]
+        for image in tracked(order, "Decoding images for tiles", len(order)):
+            self._decode_once(image)
+        self._samples = tiles.epoch_of(*self._full_and_empty_cells())
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def full_init(self) -> None:
+        """mmengine's dataset wrappers call this."""
+
+    def get_data_info(self, index: int) -> dict[str, Any]:
+        """What batch samplers ask for."""
+        height, width = (min(side, self._tiling.size) for side in self._samples[index][0][0].size)
+        return dict(height=height, width=width)
+
+    def __getitem__(self, index: int) -> Any:
+        for _ in range(_TRIES):
+            choice, *place = (0.0, 0.5, 0.5) if self._test_mode else np.random.random(3)
+            image, cell = self._samples[index][int(choice * len(self._samples[index]))]
+            window = tiles.tile_around(cell, image.size, self._tiling.size, place)
+            if (sample := self.pipeline(self._tile(image, window))) is not None:
+                return sample
+            index = np.random.randint(len(self))
+        raise DataError(f"The training pipeline rejected {_TRIES} tiles in a row. Check its steps.")
+
+    def _tile(self, image: _Image, window: Window) -> dict[str, Any]:
+        arrays = {key: np.array(values[window]) for key, values in self._arrays(image).items()}
+        height, width = shape = arrays["img"].shape[:2]
+        tile = dict(image.info, **arrays, height=height, width=width, scale_factor=(1.0, 1.0))
+        tile.update(img_shape=shape, ori_shape=shape)
+        tile.update(seg_fields=[key for key in arrays if key != "img"], ignore_index=_IGNORED)
+        if self._of_objects:
+            near = np.flatnonzero(tiles.touching(image.boxes, window))
+            objects = (pickle.loads(image.objects[i]) for i in near)
+            parts = (tiles.part_in_tile(o, window, image.size, self._tiling) for o in objects)
+            instances = [{"mask": empty_mask(height, width), **part} for part in parts if part]
+            tile.update(instances=instances, seg_map_path=None)
+        return tile
+
+    def _full_and_empty_cells(self) -> tuple[list, list]:
+        """An empty cell has no object, or only the class that fills the most cells."""
+        cells, contents = [], []
+        for image in self._images:
+            mapped = image.cached and not self._of_objects
+            labels = self._arrays(image)["gt_seg_map"] if mapped else None
+            for cell in tiles.cells_of(image.size, self._tiling):
+                if labels is not None:
+                    content = _only_class(labels[cell])
+                elif self._of_objects and not tiles.touching(image.boxes, cell).any():
+                    content = 0
+                else:
+                    content = _MIXED
+                if content != _IGNORED:
+                    cells.append((image, cell))
+                    contents.append(content)
+        plain = Counter(content for content in contents if content != _MIXED)
+        background = max(plain, key=plain.__getitem__, default=None)
+        groups: tuple[list, list] = ([], [])
+        for place, content in zip(cells, contents, strict=True):
+            groups[content == background].append(place)
+        return groups
+
+    def _arrays(self, image: _Image) -> Arrays:
+        if image.cached is None:
+            loaded: Any = self._load(pickle.loads(pickle.dumps(image.info)))
+            return {key: loaded[key] for key in _ARRAYS if key in loaded}
+        files = {key: image.cached.with_suffix(f".{key}.npy") for key in _ARRAYS}
+        return {key: np.load(file, mmap_mode="r") for key, file in files.items() if file.exists()}
+
+    def _decode_once(self, image: _Image) -> None:
+        image.size = image.info.get("height", 0), image.info.get("width", 0)
+        if 0 < max(image.size) <= self._tiling.size:
+            return
+        stem = self._folder / _fingerprint(image.info, self._load_settings)
+        if not stem.with_suffix(".img.npy").exists():
+            for key, values in reversed(self._arrays(image).items()):  # the image comes last
+                own = stem.with_suffix(f".{uuid.uuid4().hex}")  # processes may meet at one image
+                with atomic_file(own) as file:
+                    np.save(file, values)
+                own.replace(stem.with_suffix(f".{key}.npy"))
+        image.cached = stem
+        image.size = self._arrays(image)["img"].shape[:2]
+
+
+def _index_objects(info: dict[str, Any]) -> _Image:
+    # An object without an outline is cut by its box. Its empty mask would miss every tile.
+    no_outline = (None, empty_mask(info.get("height", 0), info.get("width", 0)))
+    objects = [
+        {key: value for key, value in each.items() if key != "mask" or value not in no_outline}
+        for each in info.get("instances") or []
+    ]
+    info = {**info, "instances": []} if "instances" in info else dict(info)
+    info.pop("sample_idx", None)
+    boxes = np.array([each["bbox"] for each in objects], np.float64).reshape(-1, 4)
+    return _Image(info, boxes, [pickle.dumps(each) for each in objects])
+
+
+def _name(step: dict[str, Any]) -> str:
+    return str(getattr(step["type"], "__name__", step["type"])).rpartition(".")[2]
+
+
+def _only_class(labels: np.ndarray) -> int:
+    labelled = labels[labels != _IGNORED]
+    if not labelled.size:
+        return _IGNORED
+    return int(labelled[0]) if (labelled == labelled[0]).all() else _MIXED
+
+
+def _fingerprint(info: dict[str, Any], settings: str) -> str:
+    """Changes with an image's files, and with how they are read."""
+    named = (*info.values(), *info.get("sample", {}).values())
+    paths = (Path(value) for value in named if isinstance(value, str))
+    files = [path.stat() for path in paths if path.is_file()]
+    state = (info, settings, [(file.st_size, file.st_mtime_ns) for file in files])
+    return hashlib.sha256(ascii(state).encode()).hexdigest()[:24]

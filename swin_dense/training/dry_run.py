@@ -15,7 +15,7 @@ from mmengine.config import Config
 from mmengine.hooks import Hook
 
 from ..config.model import set_backbone_weights
-from .command_runner import CommandRunner
+from .engine.runner import DenseRunner
 
 _BATCHES = 6  # the first two pay for starting workers and for allocating memory
 
@@ -51,7 +51,7 @@ def estimate_time(cfg: Config) -> str:
     cfg.default_hooks = dict(cfg.get("default_hooks") or {}, checkpoint=None)
     cfg.default_hooks.pop("early_stopping", None)
     set_backbone_weights(cfg.model, None)
-    runner, stopwatch = CommandRunner.from_cfg(cfg), _Stopwatch()
+    runner, stopwatch = DenseRunner.from_cfg(cfg), _Stopwatch()
     runner.register_hook(stopwatch)
     loop = runner.train_loop
     steps = loop.max_iters

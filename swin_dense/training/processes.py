@@ -56,9 +56,6 @@ def join_process_group(launcher: str, device: str | None = None) -> Iterator[Non
     atexit.register(_leave_process_group)
 
 
-joined = join_process_group
-
-
 def _device_of_rank(asked: str | None) -> torch.device:
     if asked is None:  # as `choose_device` does, whose warning the run gives later
         asked = "cuda" if torch.cuda.is_available() and not cuda_problem() else "cpu"

@@ -28,12 +28,13 @@ from ..plan.opening import SPLIT_FILE
 from ..plan.plan import Plan
 from ..plan.planning import plan_training
 from ..plan.testing import config_for_test, open_for_test
-from .command_runner import CommandRunner, logging_to_file
 from .dry_run import estimate_time
+from .engine.hooks import ProgressHook
+from .engine.loggers import logging_to_file
+from .engine.runner import DenseRunner
 from .isolation import isolated
 from .pictures import ShowHook
 from .processes import join_process_group, on_rank_zero
-from .progress_hook import ProgressHook
 from .report import write_report
 from .work_dir import (
     Resumable,
@@ -135,7 +136,7 @@ def _dry_run(
     )
 
 
-def _validate_best(runner: CommandRunner) -> tuple[Path | None, dict | None]:
+def _validate_best(runner: DenseRunner) -> tuple[Path | None, dict | None]:
     """Return the best checkpoint and its metrics, and leave its findings in the validation loop."""
     shared = [runner.best_checkpoint if is_main_process() else None]
     broadcast_object_list(shared)
@@ -234,8 +235,8 @@ def _written_by_metrics(options: EvaluateOptions, own: OwnFiles, split: str) -> 
 
 
 @contextlib.contextmanager
-def _runner_for(cfg: Config) -> Iterator[CommandRunner]:
-    runner = CommandRunner.from_cfg(cfg)
+def _runner_for(cfg: Config) -> Iterator[DenseRunner]:
+    runner = DenseRunner.from_cfg(cfg)
     logger = cfg.get("default_hooks", {}).get("logger") or {}
     with contextlib.closing(ProgressHook(logger.get("interval", 50))) as progress:
         if is_main_process():
@@ -244,7 +245,7 @@ def _runner_for(cfg: Config) -> Iterator[CommandRunner]:
 
 
 def _conclude(
-    runner: CommandRunner,
+    runner: DenseRunner,
     loop: Any,
     metrics: dict | None,
     checkpoint: Path | None,

@@ -31,7 +31,7 @@ SMALL = dict(batch_size=2, image_size=64, seed=0, pretrained="none")
 
 
 @pytest.fixture(scope="module")
-def shapes(tmp_path_factory):
+def few_shapes(tmp_path_factory):
     return write_shapes(tmp_path_factory.mktemp("shapes"), train=4, val=1, side=64)
 
 
@@ -43,8 +43,8 @@ def first_moments(checkpoint):
 
 @pytest.mark.parametrize("name", KINDS)
 @on_device
-def test_resumes_tests_and_predicts_as_on_the_cpu(tiny_config, shapes, tmp_path, name):
-    data = write_class_folders(tmp_path / "photos") if name.endswith("imagenet") else shapes
+def test_resumes_tests_and_predicts_as_on_the_cpu(tiny_config, few_shapes, tmp_path, name):
+    data = write_class_folders(tmp_path / "photos") if name.endswith("imagenet") else few_shapes
     every_step = {
         f"default_hooks.checkpoint.{k}": v for k, v in dict(interval=1, max_keep_ckpts=2).items()
     }

@@ -3,11 +3,13 @@
 import copy
 import logging
 import math
+from collections.abc import Mapping
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
-from mmengine.dist import broadcast, broadcast_object_list, collect_results
+from mmengine.dist import all_reduce, broadcast, broadcast_object_list, collect_results
 from mmengine.hooks import EarlyStoppingHook, EMAHook, Hook, RuntimeInfoHook
 from mmengine.model import MomentumAnnealingEMA
 from torch import nn
@@ -15,9 +17,14 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from ...config.tiling import load_tiles
 from ...config.walk import innermost_dataset, type_name
-from ...errors import ConfigError
+from ...errors import ConfigError, Stopped
+from ...evaluation.scores import plain_scores, score_line
 from ...messages import option
+from ...openmmlab.findings import findings_of
+from ...progress import Progress
+from ..history import append_history, rewind_history
 from .batches import VALIDATION, reseed
+from .checkpoints import add_thresholds
 from .step import running_statistics
 
 _log = logging.getLogger("swin_dense")
@@ -149,32 +156,97 @@ class ResumableEarlyStoppingHook(EarlyStoppingHook):
             self._scores = dict(checkpoint.get("early_stopping", {}).get(self.monitor, {}))
 
 
-class ValLossHook(Hook):
-    """Logs the training loss on the validation images as `val_loss`.
+class ValidationHook(Hook):
+    """Lets a signal interrupt a validation, and hands its results to the runner."""
 
-    It makes a pass of its own in evaluation mode, which changes neither metrics nor training.
-    """
+    priority = "VERY_HIGH"
 
-    priority = "HIGHEST"  # ahead of the hooks that log the metrics
-    _loader: Any = None
+    def after_val_iter(self, runner: Any, *_: Any, **__: Any) -> None:
+        # Ranks can only agree if each has the same number of batches.
+        if getattr(runner.val_dataloader.sampler, "round_up", not runner.distributed):
+            signal = torch.tensor(runner.stop_request.signal)
+            all_reduce(signal, "max")
+            if signal:
+                raise Stopped(int(signal))
 
-    @torch.no_grad()
     def after_val_epoch(self, runner: Any, metrics: dict | None = None) -> None:
-        if self._loader is None:
-            self._loader = runner.build_dataloader(_val_loss_loader(runner.cfg), seed=runner.seed)
-        model = runner.bare_model
-        losses = []
-        for index, batch in zip(self._loader.sampler, self._loader, strict=True):
-            reseed(0, VALIDATION, index)  # the same anchors and RoIs are sampled every time
-            terms = model._run_forward(model.data_preprocessor(batch, True), mode="loss")
-            losses.append(float(model.parse_losses(terms)[0]))
-        gathered = [collect_results(losses, len(self._loader.dataset), "gpu")]
-        broadcast_object_list(gathered)
-        if metrics is not None:
-            metrics["val_loss"] = fmean(gathered[0])
+        runner.metrics = dict(metrics or {})
+        findings = findings_of(runner.val_evaluator)
+        runner.thresholds = {runner.iter: findings.thresholds} if findings else {}
+        if findings and findings.thresholds:
+            add_thresholds(runner, findings.thresholds)
 
 
-def _val_loss_loader(cfg: Any) -> dict:
+class ProgressHook(Hook):
+    """Shows how a run is going, and keeps the history that the report plots. For rank 0 only."""
+
+    priority = "LOW"
+
+    def __init__(self, interval: int) -> None:
+        self._interval = interval
+        self._losses: list[float] = []
+        self._unread: list[Mapping[str, float]] = []
+        self._meters: dict[str, Progress] = {}
+
+    def before_train(self, runner: Any) -> None:
+        rewind_history(Path(runner.work_dir), runner.iter)
+        self._meters["train"] = Progress("step", runner.max_iters, runner.iter)
+
+    def after_train_iter(self, runner: Any, *_: Any, outputs: Any = None, **__: Any) -> None:
+        step = runner.iter + 1
+        due = step % self._interval == 0 or step == runner.max_iters
+        self._unread.append(outputs)
+        # Reading this step's loss waits for the device, so the bar shows the steps before it.
+        while len(self._unread) > (0 if due or not self._losses else 1):
+            if math.isfinite(loss := self._unread.pop(0)["loss"]):
+                self._losses.append(loss)
+        loss = fmean(self._losses or [math.nan])
+        self._meters["train"].show(step, f"loss {loss:.4f}", line=due)
+        if due and self._losses:
+            append_history(Path(runner.work_dir), step=step, loss=loss)
+            self._losses.clear()
+
+    def after_train(self, runner: Any) -> None:
+        self._meters.pop("train").close()
+
+    def _before_epoch(self, runner: Any, mode: str = "train") -> None:
+        if mode != "train":
+            batches = len(runner.val_dataloader if mode == "val" else runner.test_dataloader)
+            self._meters[mode] = Progress("evaluating", batches)
+
+    def _after_iter(self, runner: Any, batch_idx: int, *_: Any, mode: str, **__: Any) -> None:
+        self._meters[mode].show(batch_idx + 1)
+
+    def after_val_epoch(self, runner: Any, metrics: dict | None = None) -> None:
+        self._meters.pop("val").close()
+        scores = plain_scores(metrics or {})
+        append_history(Path(runner.work_dir), step=runner.iter, metrics=scores)
+        if runner.iter < runner.max_iters:  # the last scores end the run's output
+            _log.info(f"step {runner.iter}: {score_line(scores)}")
+
+    def after_test_epoch(self, runner: Any, metrics: dict | None = None) -> None:
+        self._meters.pop("test").close()
+
+    def close(self) -> None:
+        """Clear any bar that an error or a signal has left on the screen."""
+        while self._meters:
+            self._meters.popitem()[1].close()
+
+
+@torch.no_grad()
+def mean_loss(model: Any, loader: Any) -> float:
+    """A pass of its own in evaluation mode, which changes neither the metrics nor the training."""
+    losses = []
+    for index, batch in zip(loader.sampler, loader, strict=True):
+        reseed(0, VALIDATION, index)  # the same anchors and RoIs are sampled every time
+        terms = model._run_forward(model.data_preprocessor(batch, True), mode="loss")
+        losses.append(float(model.parse_losses(terms)[0]))
+    gathered = [collect_results(losses, len(loader.dataset), "gpu")]
+    broadcast_object_list(gathered)
+    return fmean(gathered[0])
+
+
+def val_loss_loader(cfg: Any) -> dict:
     """Validation's images and size, with the labels loaded first, as training loads them."""
     loader = copy.deepcopy(cfg.val_dataloader)
     dataset = innermost_dataset(loader)

@@ -1,7 +1,11 @@
-"""The config's `log_to`: visualizer backends that continue one run when training resumes.
+"""Where a run's messages and numbers go: the terminal, the log file, and the config's `log_to`.
 
-mmengine's own for MLflow and W&B start a new run each time, and upload every JSON file of the work
-folder or all the code in the current one. These send the config and the numbers.
+Upstream's config, environment and hook dumps go to the log file alone. Its warnings, and our own
+messages, also go to the terminal.
+
+mmengine's own backends for MLflow and W&B start a new run when training resumes, and upload every
+JSON file of the work folder or all the code in the current one. Ours continue the run, and send
+only the config and the numbers.
 """
 
 import contextlib
@@ -11,6 +15,7 @@ import re
 import shlex
 import time
 import uuid
+import warnings
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
@@ -26,6 +31,58 @@ from ...outputs import write_text
 _log = logging.getLogger("swin_dense")
 
 _PROJECT = "swin-dense"
+# Upstream's warnings about its own deprecated code, which no user can act on.
+_NOT_FOR_USERS = ("FileClient", "HardDiskBackend", "The prefix is not set", "Failed to search")
+
+
+class _ToLogFile(logging.Handler):
+    """Holds our messages until the runner has opened its log file, then passes them on."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._waiting: list[logging.LogRecord] = []
+        self._files: list[logging.Handler] | None = None
+
+    def open(self, files: list[logging.Handler]) -> None:
+        self._files = files
+        while self._waiting:
+            self.emit(self._waiting.pop(0))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._files is None:
+            self._waiting.append(record)
+        for file in self._files or ():
+            file.handle(record)
+
+
+@contextlib.contextmanager
+def logging_to_file() -> Iterator[None]:
+    """Copy our messages, and divert Python's warnings, to the log of the runner built inside."""
+    handler = _ToLogFile()
+
+    def divert(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+        text = f"{category.__name__}: {message}"
+        handler.emit(logging.LogRecord(_log.name, logging.WARNING, "", 0, text, None, None))
+
+    _log.addHandler(handler)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = divert
+            yield
+    finally:
+        _log.removeHandler(handler)
+
+
+def route_messages(logger: logging.Logger) -> None:
+    """Keep only the warnings of mmengine's logger on the terminal, and copy ours to its file."""
+    files = [h for h in logger.handlers if isinstance(h, logging.FileHandler)]
+    for console in (h for h in logger.handlers if h not in files):
+        console.setLevel(max(console.level, logging.WARNING))
+        console.setFormatter(logging.Formatter("warning: %(message)s"))
+        console.addFilter(lambda r: not any(text in r.getMessage() for text in _NOT_FOR_USERS))
+    for handler in _log.handlers:
+        if isinstance(handler, _ToLogFile):
+            handler.open(list(files))
 
 
 class _Tracker(BaseVisBackend):

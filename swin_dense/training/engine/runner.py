@@ -5,34 +5,36 @@ Beyond mmengine's keys, it reads `task`, `class_names`, `device`, `amp`, `accumu
 """
 
 import contextlib
+import copy
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine.dist import all_reduce, barrier, master_only
-from mmengine.hooks import EarlyStoppingHook, EMAHook, Hook, LoggerHook
+from mmengine.dist import barrier, master_only
+from mmengine.hooks import EarlyStoppingHook, EMAHook, LoggerHook
 from mmengine.model import MMDistributedDataParallel, revert_sync_batchnorm
 from mmengine.runner import Runner
 from torch import nn
 from torch.utils.data import DataLoader
 
 from ...checkpoints import read_checkpoint, write_checkpoint
+from ...config.files import config_source, save_config
+from ...config.stored import accepted_types
 from ...config.walk import type_name
 from ...errors import ConfigError, DataError, Stopped
 from ...messages import option
-from ...openmmlab.findings import findings_of
 from ...ops.devices import choose_device, choose_precision, without_tf32
+from ...outputs import OwnFiles
 from ...plan.model_loading import load_model_weights
 from ..tiled_evaluation import TiledTestLoop, TiledValLoop
 from .backend import agree_on_backend
 from .batches import StepBatches, keep_freed_memory, start_worker, with_faster_steps
 from .checkpoints import (
     SafeCheckpointHook,
-    add_thresholds,
     restore_training_state,
     save_latest,
     training_state,
@@ -42,10 +44,12 @@ from .hooks import (
     LateLossesInfoHook,
     ResumableEarlyStoppingHook,
     ShareStatisticsHook,
-    ValLossHook,
+    ValidationHook,
     drop_average,
+    mean_loss,
+    val_loss_loader,
 )
-from .loggers import open_loggers
+from .loggers import open_loggers, route_messages
 from .loops import EpochLoop, StepLoop
 from .signals import StopRequest
 from .step import Precision
@@ -58,35 +62,13 @@ _HOOKS = {
     "EarlyStoppingHook": ResumableEarlyStoppingHook,
     "EMAHook": AveragingHook,
     "RuntimeInfoHook": LateLossesInfoHook,
-    "ValLossHook": ValLossHook,
 }
 # A checkpoint's `state_dict` is the average already, and a test has no training to stop.
 _FOR_TRAINING = (EMAHook, EarlyStoppingHook)
 _ON_CTRL_C = "Stopping after this step. Ctrl-C again stops at once, without saving."
 
 
-class _ValidationHook(Hook):
-    """Lets a signal interrupt a validation, and hands its results to the runner."""
-
-    priority = "VERY_HIGH"
-
-    def after_val_iter(self, runner: Any, *_: Any, **__: Any) -> None:
-        # Ranks can only agree if each has the same number of batches.
-        if getattr(runner.val_dataloader.sampler, "round_up", not runner.distributed):
-            signal = torch.tensor(runner.stop_request.signal)
-            all_reduce(signal, "max")
-            if signal:
-                raise Stopped(int(signal))
-
-    def after_val_epoch(self, runner: Any, metrics: dict | None = None) -> None:
-        runner.metrics = dict(metrics or {})
-        findings = findings_of(runner.val_evaluator)
-        runner.thresholds = {runner.iter: findings.thresholds} if findings else {}
-        if findings and findings.thresholds:
-            add_thresholds(runner, findings.thresholds)
-
-
-def _log_up_to_date(get_log: Callable, runner: Any, batch_idx: int, mode: str) -> Any:
+def _log_with_latest_step(get_log: Callable, runner: Any, batch_idx: int, mode: str) -> Any:
     if mode == "train":
         runner.train_loop.check_last_step()
     return get_log(runner, batch_idx, mode)
@@ -112,13 +94,12 @@ class DenseRunner(Runner):
         if device and kwargs.get("launcher", "none") != "none":
             device = torch.device(device).type  # the config may name rank 0's GPU
         self.device = choose_device(device)
-        self.precision = Precision(
-            choose_precision(cfg.get("amp") or "off", self.device), self.device
-        )
+        precision = choose_precision(cfg.get("amp") or "off", self.device)
+        self.precision = Precision(precision, self.device)
         with self._running():
             super().__init__(model, *args, **kwargs)
             agree_on_backend(self.model, self.precision.dtype)
-        self.register_custom_hooks([ShareStatisticsHook(), _ValidationHook()])
+        self.register_custom_hooks([ShareStatisticsHook(), ValidationHook()])
         if not self.trains:
             self.hooks[:] = [hook for hook in self.hooks if not isinstance(hook, _FOR_TRAINING)]
         if sum(isinstance(hook, EMAHook) for hook in self.hooks) > 1:
@@ -144,6 +125,29 @@ class DenseRunner(Runner):
     @property
     def _checkpoint_hook(self) -> SafeCheckpointHook | None:
         return next((hook for hook in self.hooks if isinstance(hook, SafeCheckpointHook)), None)
+
+    def build_model(self, model: Any) -> Any:
+        source = self.cfg.get("stored_in")
+        with accepted_types(Path(source)) if source else contextlib.nullcontext():
+            return super().build_model(model)
+
+    def build_logger(self, *args: Any, **kwargs: Any) -> Any:
+        logger = super().build_logger(*args, **kwargs)
+        route_messages(logger)
+        return logger
+
+    @master_only
+    def dump_config(self) -> None:
+        """Write the final config beside the log and, in training, to the work folder."""
+        source, cfg = Path(self.cfg.filename or "config"), copy.deepcopy(self.cfg)
+        name = f"{source.stem}.py"
+        if cfg.get("resume"):  # or a new run from this file would resume this one
+            cfg.update(resume=False, load_from=cfg.pop("started_from", None))
+        save_config(cfg, Path(self.log_dir, name))
+        own, target = OwnFiles(Path(self.work_dir), "train"), Path(self.work_dir, name)
+        if cfg.get("train_cfg") and (not target.exists() or own.owns(name)):
+            with own.writing(name) as file:
+                file.write_text(config_source(cfg), encoding="utf-8")
 
     def wrap_model(self, model_wrapper_cfg: dict | None, model: nn.Module) -> nn.Module:
         if self.device.type == "cuda" and self.trains:  # mmengine takes the current GPU
@@ -173,7 +177,7 @@ class DenseRunner(Runner):
 
     def build_log_processor(self, log_processor: Any) -> Any:
         built = super().build_log_processor(log_processor)
-        built.get_log_after_iter = partial(_log_up_to_date, built.get_log_after_iter)
+        built.get_log_after_iter = partial(_log_with_latest_step, built.get_log_after_iter)
         return built
 
     def build_val_loop(self, loop: Any) -> Any:
@@ -234,6 +238,13 @@ class DenseRunner(Runner):
                 keep_freed_memory()
                 stack.callback(keep_freed_memory, 64)
             return super().train()
+
+    def validation_loss(self) -> float:
+        return mean_loss(self.bare_model, self._val_loss_loader)
+
+    @cached_property
+    def _val_loss_loader(self) -> DataLoader:
+        return self.build_dataloader(val_loss_loader(self.cfg), seed=self.seed)
 
     def test(self) -> dict:
         test_step = self.model.test_step

@@ -1,10 +1,11 @@
-"""Lower learning rates for the backbone, and for its earlier layers."""
+"""What a config may add to training: lower rates for early layers, and the validation loss."""
 
 from collections.abc import Iterator
 from typing import Any
 
+from mmengine.hooks import Hook
 from mmengine.optim import DefaultOptimWrapperConstructor
-from mmengine.registry import OPTIM_WRAPPER_CONSTRUCTORS
+from mmengine.registry import HOOKS, OPTIM_WRAPPER_CONSTRUCTORS
 from torch import Tensor, nn
 
 from ..errors import ConfigError
@@ -42,3 +43,14 @@ def _layers(backbone: nn.Module) -> Iterator[list[Tensor]]:
         for block in stage.blocks:
             merging = stage.downsample if block is stage.blocks[-1] else None
             yield [*block.parameters(), *(merging.parameters() if merging else ())]
+
+
+@HOOKS.register_module()
+class ValLossHook(Hook):
+    """Logs the training loss on the validation images as `val_loss`. It needs our runner."""
+
+    priority = "HIGHEST"  # ahead of the hooks that log the metrics
+
+    def after_val_epoch(self, runner: Any, metrics: dict | None = None) -> None:
+        if metrics is not None:
+            metrics["val_loss"] = runner.validation_loss()

@@ -5,6 +5,7 @@ As in COCO-Stuff's own `stuffthingmaps`, a pixel holds its category's id minus 1
 
 from collections import defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -20,6 +21,7 @@ from .label_maps import IGNORE
 from .parallel import in_threads
 from .text import MALFORMED, numbers, read_json
 
+_SIDES = ("height", "width")
 _OTHER = COCO_STUFF_CLASSES  # the last category, which covers the things and all that has no label
 
 
@@ -28,21 +30,6 @@ class DrawnSplit:
     folder: Path
     drawn: int
     kept: int  # maps that were there already
-
-
-@dataclass(frozen=True)
-class _Region:
-    source: Path
-    category: int
-    segmentation: Any
-
-
-@dataclass(frozen=True)
-class _Map:
-    file: Path
-    width: int
-    height: int
-    regions: list[_Region]  # in painting order
 
 
 def draw_stuff_maps(coco: Path, out: Path) -> Iterator[DrawnSplit]:
@@ -56,39 +43,38 @@ def draw_stuff_maps(coco: Path, out: Path) -> Iterator[DrawnSplit]:
         )
     for stuff_file in stuff_files:
         split = stuff_file.stem.removeprefix("stuff_")
-        maps = _plan(stuff_file, annotations / f"instances_{split}.json", out / split)
-        missing = [label_map for label_map in maps if not label_map.file.exists()]
-        drawn = sum(1 for _ in in_threads(_draw, missing, f"drawing {split}"))
-        yield DrawnSplit(out / split, drawn, len(maps) - drawn)
+        yield _draw_split(stuff_file, annotations / f"instances_{split}.json", out / split)
 
 
-def _plan(stuff_file: Path, things_file: Path, folder: Path) -> list[_Map]:
+def _draw_split(stuff_file: Path, things_file: Path, folder: Path) -> DrawnSplit:
     regions = defaultdict(list)
-    try:
-        for source in (stuff_file, things_file):
+    for source in (stuff_file, things_file):
+        with _as_published(source):
             content = read_json(source)
-            # Small objects come last, to stay visible on large ones.
+            # Small objects are painted last, to stay visible on large ones.
             for found in sorted(content["annotations"], key=lambda found: -found.get("area", 0)):
-                region = _Region(source, _category(found), found["segmentation"])
-                regions[found["image_id"]].append(region)
-        return [
-            _Map(
-                folder / _map_name(image["file_name"]),
-                int(image["width"]),
-                int(image["height"]),
-                regions[image["id"]],
-            )
+                if not 1 <= (category := int(found["category_id"])) <= _OTHER:
+                    raise ValueError(f"category {category} is outside COCO-Stuff's 1 to {_OTHER}")
+                regions[found["image_id"]].append((source, category, found["segmentation"]))
+    with _as_published(things_file):
+        maps = [
+            (folder / _map_name(image["file_name"]), image["id"], [int(image[s]) for s in _SIDES])
             for image in content["images"]
         ]
-    except MALFORMED as error:
-        raise _malformed(source, error) from error
 
+    def draw(label_map: tuple[Path, Any, list[int]]) -> None:
+        file, image_id, size = label_map
+        pixels = np.full(size, IGNORE, np.uint8)
+        for source, category, segmentation in regions[image_id]:
+            with _as_published(source, f" for {file.stem}"):
+                if category != _OTHER and segmentation:
+                    pixels[_mask(segmentation, size)] = category - 1
+        with atomic_path(file) as partial:
+            Image.fromarray(pixels).save(partial, "PNG")
 
-def _category(annotation: dict[str, Any]) -> int:
-    category = int(annotation["category_id"])
-    if not 1 <= category <= _OTHER:
-        raise ValueError(f"category {category} is outside COCO-Stuff's 1 to {_OTHER}")
-    return category
+    missing = [label_map for label_map in maps if not label_map[0].exists()]
+    drawn = sum(1 for _ in in_threads(draw, missing, f"drawing {folder.name}"))
+    return DrawnSplit(folder, drawn, len(maps) - drawn)
 
 
 def _map_name(file_name: str) -> PurePosixPath:
@@ -98,27 +84,19 @@ def _map_name(file_name: str) -> PurePosixPath:
     return name.with_suffix(".png")
 
 
-def _draw(label_map: _Map) -> None:
-    pixels = np.full((label_map.height, label_map.width), IGNORE, np.uint8)
-    for region in label_map.regions:
-        try:
-            if region.category != _OTHER and region.segmentation:
-                pixels[_mask(region.segmentation, label_map)] = region.category - 1
-        except MALFORMED as error:
-            raise _malformed(region.source, error, f" for {label_map.file.stem}") from error
-    with atomic_path(label_map.file) as partial:
-        Image.fromarray(pixels).save(partial, "PNG")
+def _mask(segmentation: Any, size: list[int]) -> np.ndarray:
+    if not isinstance(segmentation, dict):
+        return rle.decode(rle.to_rle([numbers(points) for points in segmentation], *size))
+    if segmentation["size"] != size:
+        raise ValueError(f"a mask's size is {segmentation['size']}, but its image's is {size}")
+    return rle.decode(rle.validated(size, segmentation["counts"]))
 
 
-def _mask(segmentation: Any, label_map: _Map) -> np.ndarray:
-    size = [label_map.height, label_map.width]
-    if isinstance(segmentation, dict):
-        if segmentation["size"] != size:
-            raise ValueError(f"a mask's size is {segmentation['size']}, but its image's is {size}")
-        return rle.decode(rle.validated(segmentation["size"], segmentation["counts"]))
-    return rle.decode(rle.to_rle([numbers(points) for points in segmentation], *size))
-
-
-def _malformed(source: Path, error: Exception, place: str = "") -> DataError:
-    cause = f"an entry has no {error}" if isinstance(error, KeyError) else str(error)
-    return DataError(f"{source} is not as COCO publishes it{place}: {cause}. Download it again.")
+@contextmanager
+def _as_published(source: Path, place: str = "") -> Iterator[None]:
+    try:
+        yield
+    except MALFORMED as error:
+        cause = f"an entry has no {error}" if isinstance(error, KeyError) else error
+        message = f"{source} is not as COCO publishes it{place}: {cause}. Download it again."
+        raise DataError(message) from None

@@ -186,6 +186,7 @@ def test_vias_coco_writes_a_box_as_a_polygon(tmp_path):
     [
         ("labelmap.csv", "name,r,g,b\nsky,0,0,0\nroad,9,0,0"),
         ("legend of May.csv", 'Colour;Class\n"(0, 0, 0)";sky\n#090000;road\n;Total'),
+        ("colors.csv", "name,r,g,b\n,px,px,px\nsky,0E+00,0,0\nroad,9.0E+00,0,0"),
         ("label_map.txt", "0 sky\n1 road"),
         ("id2label.json", {"1": "road", "0": "sky"}),
         ("class_colors.json", dict(sky=[0, 0, 0], road=[9, 0, 0])),

@@ -1,6 +1,7 @@
 """COCO JSON, as COCO, CVAT, Roboflow, Label Studio, VIA and scripts write it, and panoptic too."""
 
 import math
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,7 +16,9 @@ from ..text import MALFORMED, cause_of, flag, number, numbers, stated_size
 from . import BAD_LABEL, KEYPOINTS, SEVERAL_ANNOTATIONS, UNAPPLIED, Content, Reading, changes_shape
 from .instance_masks import paint_masks, read_regions
 
-Key = int | str
+Key = int | str  # an id
+Names = dict[Key, str]
+Found = Iterator[tuple[Content, Sample]]  # each annotation with its image's sample
 
 _NO_SUCH_IMAGE = Kind(
     WARNING,
@@ -63,10 +66,15 @@ def _read_file(file: Path, content: Content, reading: Reading) -> dict[str, int]
     classes = {key: name for key, name in names.items() if name != IGNORED_LABEL}
     reading.dataset.classes += classes.values()
     samples = _samples(file, content, reading)
-    if is_panoptic:
-        _add_segments(file, content, samples, names, reading)
-    else:
-        _add_annotations(file, content, samples, names, reading)
+
+    def with_samples() -> Iterator[tuple[Content, Sample]]:
+        for annotation in annotations:
+            if sample := samples.get(_key(annotation["image_id"])):
+                yield annotation, sample
+            else:
+                reading.problems.add(_NO_SUCH_IMAGE, file, f"image_id {annotation['image_id']!r}")
+
+    (_add_segments if is_panoptic else _add_objects)(file, content, with_samples(), names, reading)
     return {name: key for key, name in reversed(classes.items()) if isinstance(key, int)}
 
 
@@ -98,11 +106,11 @@ def _key(value: Any) -> Key:
     return int(text) if text.isdecimal() else text
 
 
-def _categories(categories: list[Content], annotations: list[Content]) -> dict[Key, str]:
+def _categories(categories: list[Content], annotations: list[Content]) -> Names:
     """Names by id, in the order of the ids, without the entries that stand for no class."""
     used = {_key(annotation.get("category_id")) for annotation in annotations}
     parents = {category.get("supercategory") for category in categories}
-    names: dict[Key, str] = {}
+    names: Names = {}
     for category in categories:
         key, name = _key(category["id"]), class_name(category["name"])
         if not name:
@@ -115,20 +123,12 @@ def _categories(categories: list[Content], annotations: list[Content]) -> dict[K
     return dict(sorted(names.items(), key=lambda item: (isinstance(item[0], str), item[0])))
 
 
-def _add_annotations(
-    file: Path,
-    content: Content,
-    samples: dict[Key, Sample],
-    names: dict[Key, str],
-    reading: Reading,
+def _add_objects(
+    file: Path, content: Content, found: Found, names: Names, reading: Reading
 ) -> None:
     annotations, problems = content.get("annotations") or [], reading.problems
     is_via = "VGG Image Annotator" in str(content.get("info"))
-    for annotation in annotations:
-        sample = samples.get(_key(annotation["image_id"]))
-        if sample is None:
-            problems.add(_NO_SUCH_IMAGE, file, f"image_id {annotation['image_id']!r}")
-            continue
+    for annotation, sample in found:
         try:
             instance = _instance(annotation, names)
         except MALFORMED as error:
@@ -151,14 +151,14 @@ def _add_annotations(
             problems.add(KEYPOINTS if field == "keypoints" else UNAPPLIED, file, f"`{field}`")
 
 
-def _class_of(annotation: Content, names: dict[Key, str]) -> str:
+def _class_of(annotation: Content, names: Names) -> str:
     name = names.get(_key(annotation["category_id"]))
     if name is None:
         raise ValueError(f"category_id {annotation['category_id']!r} is not in `categories`")
     return name
 
 
-def _instance(annotation: Content, names: dict[Key, str]) -> Instance:
+def _instance(annotation: Content, names: Names) -> Instance:
     name = _class_of(annotation, names)
     box = numbers(annotation["bbox"]) if annotation.get("bbox") else None
     if box and len(box) != 4:
@@ -204,11 +204,7 @@ def _flat(polygon: list[Any]) -> list[float]:
 
 
 def _add_segments(
-    file: Path,
-    content: Content,
-    samples: dict[Key, Sample],
-    names: dict[Key, str],
-    reading: Reading,
+    file: Path, content: Content, found: Found, names: Names, reading: Reading
 ) -> None:
     """A panoptic annotation is a PNG whose colours are the ids of its `segments_info`."""
     layout, dataset = reading.layout, reading.dataset
@@ -216,15 +212,11 @@ def _add_segments(
     stuff = (_key(each["id"]) for each in content["categories"] if not flag(each["isthing"]))
     dataset.stuff_classes += [names[key] for key in stuff if key in names]
     maps, segments = {}, {}
-    for annotation in content["annotations"]:
-        name, sample = annotation["file_name"], samples.get(_key(annotation["image_id"]))
-        if sample is None:
-            reading.problems.add(_NO_SUCH_IMAGE, file, f"image_id {annotation['image_id']!r}")
-            continue
-        # COCO keeps the PNGs in a folder of the file's name.
+    for annotation, sample in found:
+        name = annotation["file_name"]  # COCO keeps the PNGs in a folder of the file's name
         path = file.with_suffix("") / PurePosixPath(name.replace("\\", "/")).name
-        found = [] if path.is_file() else layout.index.find(name, file, sample.split)
-        maps[sample] = next((each for each in found if each != sample.image), path)
+        others = [] if path.is_file() else layout.index.find(name, file, sample.split)
+        maps[sample] = next((other for other in others if other != sample.image), path)
         segments[sample] = annotation["segments_info"]
     reading.used.update(maps.values())
     for sample, regions in read_regions(maps, reading, panoptic=True):

@@ -14,6 +14,7 @@ from . import options as check
 from .attention import WindowAttention
 from .block import Block
 from .feature_info import FeatureInfo
+from .mmpretrain import accepts_mmpretrain_arguments
 from .options import BACKENDS, BlockOptions, refuse
 from .patches import PatchEmbed, PatchMerging, output_map
 from .record import Workload
@@ -55,13 +56,15 @@ class SwinDense(Loadable):
             than the window, nothing is shifted and the window shrinks to fit.
 
     The other arguments are those of mmdet's and mmseg's `SwinTransformer`. `convert_weights`
-    may have either value, as the layout of weights is read from their keys.
+    may have either value, as the layout of weights is read from their keys. mmpretrain's
+    arguments are taken too, and any that only it has, such as `img_size`, selects its defaults.
 
     Attributes:
         channels, strides: Of each map that `forward` returns.
         feature_info: The same, as timm's feature extractors give it.
     """
 
+    @accepts_mmpretrain_arguments
     def __init__(
         self,
         arch: str = "tiny",
@@ -73,7 +76,7 @@ class SwinDense(Loadable):
         embed_dims: int | None = None,
         depths: Sequence[int] | None = None,
         num_heads: Sequence[int] | None = None,
-        window_size: int = 7,
+        window_size: int | Sequence[int] = 7,
         in_channels: int = 3,
         out_indices: Sequence[int] | None = None,
         drop_path_rate: float = 0.1,
@@ -108,8 +111,9 @@ class SwinDense(Loadable):
         patch_size = check.square("patch_size", patch_size)
         check.check_strides(strides, patch_size, stages)
         check.flag("convert_weights", convert_weights)
+        self.window_sizes = check.window_sizes(window_size, stages)
         options = BlockOptions(
-            window_size=check.square("window_size", window_size),
+            window_size=max(self.window_sizes),
             shift_small_maps=check.flag("shift_small_maps", shift_small_maps),
             mlp_ratio=check.positive("mlp_ratio", mlp_ratio),
             qkv_bias=check.flag("qkv_bias", qkv_bias),
@@ -125,14 +129,14 @@ class SwinDense(Loadable):
 
         self.arch = size_name(size, variant)
         # A classifier's window shrinks with the map, so there a 0 does not tell which it was.
-        own_window = options.window_size if options.shift_small_maps else 0
+        own_windows = self.window_sizes if options.shift_small_maps else (0,) * stages
         self.given_pretrained_windows = check.pretrained_windows(
-            pretrained_window_sizes, variant, stages, own_window
+            pretrained_window_sizes, variant, own_windows
         )
         self.embed_dims, self.depths, self.num_heads = size.embed_dims, size.depths, size.num_heads
         self.window_size = options.window_size
         self.shift_small_maps = options.shift_small_maps
-        self.feeds_classifier = not self.shift_small_maps  # then it takes a classifier's last norm
+        self.feeds_classifier = not self.shift_small_maps
         self.in_channels = check.integer("in_channels", in_channels)
         self.out_indices = tuple(sorted(set(check.integers("out_indices", outputs, 0, stages - 1))))
         self.frozen_stages = check.integer("frozen_stages", frozen_stages, -1, stages)
@@ -156,7 +160,8 @@ class SwinDense(Loadable):
         self.stages: Any = nn.ModuleList()
         for i, width in enumerate(self.num_features):
             first = sum(size.depths[:i])
-            options = replace(options, pretrained_window_size=self.given_pretrained_windows[i])
+            window, pretrained_window = self.window_sizes[i], self.given_pretrained_windows[i]
+            options = replace(options, window_size=window, pretrained_window_size=pretrained_window)
             blocks = [
                 parts.block(width, size.num_heads[i], j % 2 == 1, step * (first + j), options)
                 for j in range(size.depths[i])
@@ -219,6 +224,22 @@ class SwinDense(Loadable):
         self._freeze()
         return self
 
+    def get_layer_depth(self, param_name: str, prefix: str = "") -> tuple[int, int]:
+        """A parameter's layer and the number of layers, for mmpretrain's layer-wise decay.
+
+        The stem is layer 0 and each block is one more. Output norms and heads are the last.
+        """
+        layers = sum(self.depths) + 2
+        inside = param_name.startswith(prefix)
+        part, *path = param_name.removeprefix(prefix).split(".")
+        if not inside or part not in ("patch_embed", "stages"):
+            return layers - 1, layers
+        if part == "patch_embed":
+            return 0, layers
+        stage = int(path[0])
+        block = int(path[2]) + 1 if path[1] == "blocks" else self.depths[stage]
+        return sum(self.depths[:stage]) + block, layers
+
     def _check_input(self, images: Tensor) -> None:
         if images.ndim != 4 or images.shape[1] != self.in_channels or 0 in images.shape[2:]:
             raise ValueError(
@@ -230,7 +251,7 @@ class SwinDense(Loadable):
         """The key under which `auto` finds its record. None if the kernels cannot run the model."""
         layers = [module for module in self.modules() if isinstance(module, WindowAttention)]
         head_dims = {layer.head_dim for layer in layers}
-        if len(head_dims) != 1 or not layers[0].fits_kernels():
+        if len(head_dims) != 1 or len(set(self.window_sizes)) > 1 or not layers[0].fits_kernels():
             return None
         workload = Workload(self.variant, self.window_size, head_dims.pop())
         for layer in layers:
@@ -264,7 +285,7 @@ class SwinDense(Loadable):
 
     @property
     def pretrained_window_sizes(self) -> tuple[int, ...] | None:
-        """V2's, as given or as loaded since."""
+        """For V2, each stage's window in pretraining, as given or as loaded since."""
         if self.variant != "v2":
             return None
         windows = windows_in(stage.blocks[0].attn.relative_coords_table for stage in self.stages)

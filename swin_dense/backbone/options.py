@@ -17,7 +17,7 @@ ACTIVATIONS = ("GELU", "ReLU", "ReLU6", "LeakyReLU", "ELU", "SiLU", "Sigmoid", "
 
 @dataclass(frozen=True)
 class BlockOptions:
-    """What all blocks of a network have in common."""
+    """What the blocks of a stage have in common."""
 
     window_size: int
     shift_small_maps: bool
@@ -30,7 +30,7 @@ class BlockOptions:
     activation: Callable[[], nn.Module]
     with_cp: bool
     backend: str
-    pretrained_window_size: int = 0  # of this stage, for V2; 0 stands for `window_size`
+    pretrained_window_size: int = 0  # for V2; 0 stands for `window_size`
 
 
 def refuse(name: str, value: object, remedy: str) -> NoReturn:
@@ -65,6 +65,15 @@ def square(name: str, value: Any) -> int:
     if height != width:
         refuse(name, value, "height and width must be equal")
     return height
+
+
+def window_sizes(value: Any, stages: int) -> tuple[int, ...]:
+    """Each stage's window. Two numbers are a height and a width; more are one for each stage."""
+    if not isinstance(value, Sequence) or len(value) <= 2:
+        return (square("window_size", value),) * stages
+    if len(value) != stages:
+        refuse("window_size", value, f"give one number, or one for each of the {stages} stages")
+    return integers("window_size", value)
 
 
 def positive(name: str, value: Any) -> float:
@@ -109,8 +118,12 @@ def size_of(arch: str, variant: str, embed_dims: Any, depths: Any, num_heads: An
     return Size(size.embed_dims, size.depths, size.num_heads[:stages])
 
 
-def pretrained_windows(sizes: Any, variant: str, stages: int, own: int) -> tuple[int, ...]:
-    """Each stage's, or 0 where it is left to the weights. A given 0 becomes `own`, as upstream."""
+def pretrained_windows(sizes: Any, variant: str, own: Sequence[int]) -> tuple[int, ...]:
+    """Each stage's window in pretraining, or 0 where it is left to the weights.
+
+    A given 0 stands for the stage's entry in `own`, as in the authors' code.
+    """
+    stages = len(own)
     if sizes is None:
         return (0,) * stages
     if variant != "v2":
@@ -120,7 +133,7 @@ def pretrained_windows(sizes: Any, variant: str, stages: int, own: int) -> tuple
     sizes = integers("pretrained_window_sizes", sizes, 0)
     if len(sizes) < stages or 1 in sizes:
         refuse("pretrained_window_sizes", sizes, f"give 2 or more for each of the {stages} stages")
-    return tuple(size or own for size in sizes[:stages])
+    return tuple(size or window for size, window in zip(sizes, own, strict=False))
 
 
 def check_strides(strides: Any, patch_size: int, stages: int) -> None:

@@ -146,7 +146,7 @@ def test_our_checkpoints_keep_them_at_any_window(dtype, tmp_path):
     assert "redrawn from window 4 to 9" in str(load_weights(wider, tmp_path / "v2.pth"))
     plainly.load_state_dict(source.state_dict())
     assert {net.pretrained_window_sizes for net in (rebuilt, wider, plainly)} == {(24, 24, 23, 2)}
-    with pytest.raises(UserError, match=r"\(24, 24, 23, 2\).*Leave that argument out"):
+    with pytest.raises(UserError, match=r"\(24, 24, 23, 2\).*Give the weights' windows"):
         trunk(pretrained_window_sizes=8, pretrained=tmp_path / "v2.pth")
 
 

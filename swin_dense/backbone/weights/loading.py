@@ -16,7 +16,7 @@ from ...errors import WeightsError
 from ...messages import option
 from .adaptation import adapt, embedding_as_grid
 from .architecture import Architecture
-from .layouts import COORDINATES, NATIVE
+from .layouts import COORDINATES, NATIVE, OPENMMLAB
 from .load_report import LoadReport, summarise
 from .parsing import ParsedWeights, parse, parse_if_swin
 from .pretrained_windows import HINT, coordinates
@@ -40,7 +40,9 @@ class Loadable(nn.Module):
 
     variant: str
     depths: tuple[int, ...]
-    window_size: int
+    window_size: int  # the largest of `window_sizes`
+    window_sizes: tuple[int, ...]
+    shift_small_maps: bool
     given_pretrained_windows: tuple[int, ...]  # V2's, for each stage; 0 leaves it to the weights
     feeds_classifier: bool  # if so, a classifier's last norm becomes the last output norm
     absolute_pos_embed: nn.Parameter | None
@@ -117,6 +119,7 @@ def remap_in_place(state_dict: MutableMapping[str, Any], prefix: str, net: Loada
     if parsed is None:
         return
     _check_variant(parsed, net, "the state dict")
+    _warn_of_other_features(parsed, net, "The state dict")
     ours = parsed.backbone | parsed.strays | parsed.others
     # Our own keys without the tables are only a part of a state dict, as strict=False allows.
     if parsed.windows or (parsed.variant == "v2" and parsed.layout is not NATIVE):
@@ -130,6 +133,8 @@ def remap_in_place(state_dict: MutableMapping[str, Any], prefix: str, net: Loada
     if not any(key.startswith("norm") for key in parsed.backbone):
         # Beside output norms it is dead weight, as in transformers' SwinBackbone.
         norm = parsed.layout.classifier_norm
+        if net.feeds_classifier and parsed.layout is OPENMMLAB:  # mmpretrain's older name for it
+            norm = f"norm{parsed.stages - 1}"
         ours |= {f"{norm}.{kind}": value for kind, value in parsed.classifier_norm.items()}
     for key in theirs:
         del state_dict[prefix + key]
@@ -218,6 +223,7 @@ def fit_backbone(parsed: ParsedWeights, net: Loadable, name: str) -> Fit:
             tensor, adapted[key] = adaptation
         tensors[key] = tensor
     check_values(tensors, name)
+    _warn_of_other_features(parsed, net, name)
     if net.variant == "v2":
         tables = _coordinates_for(net, parsed, name)
         tensors |= tables
@@ -256,7 +262,7 @@ def check_values(tensors: Mapping[str, Tensor], name: str) -> None:
 
 def _coordinates_for(net: Loadable, parsed: ParsedWeights, name: str) -> StateDict:
     """V2's tables for `net`'s window, scaled by the windows of the weights' pretraining."""
-    given = net.given_pretrained_windows
+    given, windows = net.given_pretrained_windows, net.window_sizes
     if not parsed.windows and not all(given):
         raise WeightsError(
             f"{name} holds Swin V2 weights, and does not say which windows they were pretrained "
@@ -267,11 +273,11 @@ def _coordinates_for(net: Loadable, parsed: ParsedWeights, name: str) -> StateDi
     if any(a and b and a != b for a, b in zip(found, given, strict=False)):
         raise WeightsError(
             f"{name} was pretrained with the windows {found}, and the backbone has "
-            f"pretrained_window_sizes={given}. Leave that argument out."
+            f"pretrained_window_sizes={given}. Give the weights' windows there."
         )
     blocks = NATIVE.block_keys(net.depths[: len(found)], f"attn.{COORDINATES}")
     return {
-        key: coordinates(net.window_size, found[stage] or given[stage] or net.window_size)
+        key: coordinates(windows[stage], found[stage] or given[stage] or windows[stage])
         for stage, key, _ in blocks
     }
 
@@ -282,6 +288,20 @@ def _check_variant(parsed: ParsedWeights, net: Loadable, name: str) -> None:
             f"{name} holds {_VARIANT_NAMES[parsed.variant]} weights, and the model is "
             f"{_VARIANT_NAMES[net.variant]}, whose blocks compute something else. "
             f'Build it with variant="{parsed.variant}", or use other weights.'
+        )
+
+
+def _warn_of_other_features(parsed: ParsedWeights, net: Loadable, name: str) -> None:
+    """mmpretrain's classifiers have mmdet's keys, but only one output norm, and shift less."""
+    norms = {key.partition(".")[0] for key in parsed.backbone if _OUTPUT_NORM.match(key)}
+    is_classifier = norms == {f"norm{parsed.stages - 1}"} or (not norms and parsed.classifier)
+    if parsed.layout is OPENMMLAB and is_classifier and parsed.stages > 1 and net.shift_small_maps:
+        logger.warning(
+            "%s looks like an mmpretrain classifier's weights. This backbone also shifts maps that "
+            "fit in one window, which mmpretrain by default does not. That suits detection and "
+            "segmentation, but at the classifier's own size it gives other features. For the same "
+            "ones, build it with the `img_size` and `window_size` of its config.",
+            name,
         )
 
 

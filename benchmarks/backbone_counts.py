@@ -40,7 +40,7 @@ def count(net: nn.Module, shape: tuple[int, ...], dtype: torch.dtype) -> gpu_cou
     torch_steps._constants.cache_clear()
     torch_steps._plan.cache_clear()
     with torch.set_grad_enabled(net.training), gpu_counter.counting(net) as counts:
-        with gpu_counter.autocast(META, dtype):
+        with gpu_counter.autocast(dtype):
             maps = net(images)
         if net.training:
             maps = [maps] if isinstance(maps, torch.Tensor) else maps
@@ -133,7 +133,7 @@ def main() -> None:
         figures: dict[str, list[float]] = {
             "launches": [c.launches for c in counts.values()],
             "MB moved": [c.bytes / 1e6 for c in counts.values()],
-            "syncs and uploads": [c.syncs + c.uploads for c in counts.values()],
+            "uploads": [c.uploads for c in counts.values()],
             "MB kept": [c.kept / 1e6 for c in counts.values()],
             "MB at the peak": [c.peak / 1e6 for c in counts.values()],
             "host time, ms": [1000 * timing.median for timing in host.values()],

@@ -1,15 +1,13 @@
-"""What a GPU would do, counted without one. The same rules hold for every contender.
+"""What a GPU would move and hold, counted on `meta` tensors. The same rules hold for everyone.
 
     launch   a dispatched operation that is no view, allocation or empty; each Triton launch
     bytes    its inputs and outputs, each element once; of a scatter's target, what is written
-    sync     the host waits for a value or a size: item, tolist, nonzero, a boolean index, ...
     upload   a host array or scalar is copied to the device
     kept     the storages that autograd saves, less the parameters
     peak     the most bytes alive at once, of those allocated while counting
 
-Count on `meta` tensors where the code allows it. Code that reads values needs real CPU tensors,
-which take the accelerator's forms here. There, SDPA counts as the CPU runs it, autocast is the
-CPU's, and a tensor made by a host function such as `torch.arange` is not seen to be uploaded.
+`meta` tensors have no values, so a model of any size is counted at once, and code that would make
+the host wait for a value raises. Such code is counted on the tests' mock device instead.
 """
 
 import collections
@@ -28,8 +26,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
-from swin_dense.ops.modes import cpu_as_accelerator
-
 
 def _names(text: str) -> set[str]:
     return set(text.split())
@@ -39,17 +35,13 @@ def _names(text: str) -> set[str]:
 _FREE = _names(
     "empty empty_like empty_strided new_empty new_empty_strided _unsafe_view unsafe_split "
     "unsafe_split_with_sizes set_ resize_ unsqueeze_ squeeze_ transpose_ t_ detach_ "
-    "scalar_tensor _local_scalar_dense"
+    "scalar_tensor"
 )
 _READS_NO_SELF = _names(
     "copy_ fill_ zero_ uniform_ normal_ bernoulli_ new_zeros new_ones new_full zeros_like "
     "ones_like full_like rand_like randn_like"
 )
 _SCATTERS = _names("index_put_ index_copy_ index_add_ index_fill_ scatter_ scatter_add_")
-_SYNCS = _names(
-    "_local_scalar_dense equal nonzero masked_select _unique2 unique_dim unique_consecutive "
-    "bincount nms"
-)
 # CUDA's autocast, for the functions that these models call.
 _IN_HALF = _names("linear conv1d conv2d conv_transpose2d matmul __matmul__ mm bmm addmm einsum")
 _IN_FLOAT = _names(
@@ -82,7 +74,6 @@ class Launch:
 @dataclass
 class Counts:
     log: list[Launch] = field(default_factory=list, repr=False)
-    waits: collections.Counter[str] = field(default_factory=collections.Counter)  # the syncs
     uploads: int = 0
     kept: int = 0
     peak: int = 0
@@ -94,10 +85,6 @@ class Counts:
     @property
     def bytes(self) -> int:
         return sum(launch.bytes for launch in self.log)
-
-    @property
-    def syncs(self) -> int:
-        return self.waits.total()
 
     def estimate(self, gpu: Gpu) -> float:
         """Seconds on the device by the roofline: each launch at its bandwidth or FLOP limit."""
@@ -133,21 +120,17 @@ def counting(model: nn.Module) -> Iterator[Counts]:
         return tensor.detach()
 
     with ExitStack() as stack:
-        stack.enter_context(cpu_as_accelerator())
         stack.enter_context(mock.patch.object(F, "scaled_dot_product_attention", _cuda_attention))
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor))
-        stack.enter_context(_Downloads(counts))
-        stack.enter_context(_Operations(counts, any(p.is_meta for p in model.parameters())))
+        stack.enter_context(_Operations(counts))
         yield counts
 
 
 @contextmanager
-def autocast(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
-    """`torch.autocast`, off for float32. `meta` has none, so there CUDA's rules are applied."""
-    if device.type != "meta" or dtype == torch.float32:
-        kind = "cpu" if device.type == "meta" else device.type
-        with torch.autocast(kind, dtype, enabled=dtype != torch.float32):
-            yield
+def autocast(dtype: torch.dtype) -> Iterator[None]:
+    """Applies the rules of CUDA's autocast, since `meta` has none. It is off for float32."""
+    if dtype == torch.float32:
+        yield
         return
     torch.set_autocast_enabled("cuda", True)
     try:
@@ -158,14 +141,14 @@ def autocast(device: torch.device, dtype: torch.dtype) -> Iterator[None]:
 
 
 class _Operations(TorchDispatchMode):
-    def __init__(self, counts: Counts, on_meta: bool) -> None:
+    def __init__(self, counts: Counts) -> None:
         super().__init__()
-        self.counts, self.on_meta, self.alive = counts, on_meta, 0
+        self.counts, self.alive = counts, 0
         self.storages: weakref.WeakSet = weakref.WeakSet()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
-        if name.startswith("window_attention") and args[0].is_meta:  # count what the op launches
+        if name.startswith("window_attention"):  # count what the op launches
             from swin_dense.backbone.kernels import launch
 
             with self:
@@ -173,12 +156,12 @@ class _Operations(TorchDispatchMode):
             return func(*args)
         out = func(*args, **kwargs)
         inputs, outputs = _tensors((args, kwargs)), _tensors(out)
-        if self.on_meta and not any(tensor.is_meta for tensor in inputs + outputs):
+        if not any(tensor.is_meta for tensor in inputs + outputs):
             return out  # the host's own work
         given = [value for key, value in kwargs.items() if key not in ("out", "grad_input")]
         read = _tensors((args, given))
         self._note_memory(inputs, outputs)
-        self._note_host(name, args, inputs, outputs)
+        self.counts.uploads += any(t.is_cpu and (t.ndim or "index_put" in name) for t in inputs)
         if name == "triton_launch":
             self.counts.log.append(Launch(args[0], _size(inputs), args[2], _is_half(inputs)))
         elif not (func.is_view or name in _FREE) and _size(outputs or inputs):
@@ -187,18 +170,6 @@ class _Operations(TorchDispatchMode):
             half = _is_half(inputs)
             self.counts.log.append(Launch(name, _moved(name, read, outputs), flops, half))
         return out
-
-    def _note_host(self, name: str, args: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        indices = _tensors(args[1]) if name in ("index", "index_put_", "index_put") else []
-        by_mask = any(index.dtype == torch.bool for index in indices)
-        puts_scalar = name.startswith("index_put") and args[2].ndim == 0
-        sized_by_values = name == "repeat_interleave" and len(inputs) == 1
-        fills_by_mask = by_mask and puts_scalar and len(indices) == 1  # CUDA calls masked_fill_
-        if name in _SYNCS or sized_by_values or (by_mask and not fills_by_mask):
-            self.counts.waits[name] += 1
-        to_device = any(t.is_meta for t in outputs) and any(t.is_cpu and t.ndim for t in inputs)
-        from_python = name == "lift_fresh" and inputs[0].ndim > 0
-        self.counts.uploads += to_device or from_python or (puts_scalar and not fills_by_mask)
 
     def _note_memory(self, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         self.storages.update(tensor.untyped_storage() for tensor in inputs)
@@ -239,21 +210,6 @@ def _moved(name: str, inputs: list[Tensor], outputs: list[Tensor]) -> int:
     return _size(inputs[name in _READS_NO_SELF :]) + _size(outputs)
 
 
-class _Downloads(TorchFunctionMode):
-    """On the CPU these never reach the dispatcher. Of `.cpu().numpy()`, the first one counts."""
-
-    def __init__(self, counts: Counts) -> None:
-        super().__init__()
-        self.counts, self.last = counts, None
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in (Tensor.cpu, Tensor.numpy, Tensor.tolist):
-            if args[0].untyped_storage() is not self.last:
-                self.counts.waits[func.__name__] += 1
-            self.last = args[0].untyped_storage()
-        return func(*args, **(kwargs or {}))
-
-
 class _CudaAutocast(TorchFunctionMode):
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -279,15 +235,10 @@ def _to_float(x: Tensor) -> Tensor:
     return x.float() if x.is_floating_point() else x
 
 
-_attention = F.scaled_dot_product_attention
-
-
 def _cuda_attention(
     q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, *rest: Any, **named: Any
 ) -> Any:
-    """On `meta`, SDPA is taken apart. CUDA would pad an unaligned bias and run one kernel."""
-    if not q.is_meta:
-        return _attention(q, k, v, attn_mask, *rest, **named)
+    """`meta` would take SDPA apart. CUDA would pad an unaligned bias and run one kernel."""
     if attn_mask is not None:
         if any(step % 8 for step in attn_mask.stride()[:-1]):
             keys = attn_mask.shape[-1]

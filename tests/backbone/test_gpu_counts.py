@@ -35,7 +35,7 @@ def test_swin_t_beside_mmdet(backend, dtype):
     ours, theirs = counted(backend, dtype), counted("mmdet", dtype)
     for figure, limit in LIMITS[backend].items():
         assert 0 < getattr(ours, figure) <= limit * getattr(theirs, figure), figure
-    assert ours.syncs == ours.uploads == 0
+    assert ours.uploads == 0
     assert all(parameter.grad is not None for parameter in nets()[backend].parameters())
 
 
@@ -46,7 +46,7 @@ def test_v2_never_waits_either(backend):
     size = dict(embed_dims=16, depths=(2,), num_heads=(1,))
     net = SwinDense(variant="v2", backend=backend, **size).to("meta")
     counts = backbone_counts.count(net, (2, 50, 70), torch.float16)
-    assert counts.launches and counts.syncs == counts.uploads == 0
+    assert counts.launches and counts.uploads == 0
 
 
 def test_launches_bytes_and_memory_of_a_step_worked_by_hand():
@@ -58,21 +58,15 @@ def test_launches_bytes_and_memory_of_a_step_worked_by_hand():
 
 
 @pytest.mark.parametrize(
-    ("step", "syncs", "uploads"),
-    [
-        (lambda x: x.sum().item(), 1, 0),
-        (lambda x: x[x > 0], 1, 0),
-        (lambda x: x.cpu().numpy(), 1, 0),
-        (lambda x: x.new_tensor([1, 2]), 0, 1),
-        (lambda x: x.__setitem__(torch.arange(1), 0), 0, 1),
-        (lambda x: x.__setitem__(x > 0, 0), 0, 0),
-    ],
+    "upload", [lambda x: torch.ones(3).to(x.device), lambda x: x[torch.arange(1)]]
 )
-def test_what_stalls_a_gpu_is_seen(step, syncs, uploads):
-    x = torch.ones(3)
+def test_an_upload_is_counted_and_a_wait_raises(upload):
+    x = torch.ones(3, device="meta")
     with gpu_counter.counting(nn.Identity()) as counts:
-        step(x)
-    assert (counts.syncs, counts.uploads) == (syncs, uploads)
+        upload(x)
+        with pytest.raises((RuntimeError, NotImplementedError)):
+            x.sum().item()
+    assert counts.uploads == 1
 
 
 def test_a_registered_op_counts_as_all_of_its_launches():

@@ -1,7 +1,8 @@
 """mmpretrain's arguments, defaults and weights.
 
-The tests that need mmpretrain itself run where it is installed; the others use mmdet's Swin, which
-has the same keys, and torchvision's, which shifts as mmpretrain's does.
+mmpretrain 1.2 does not import beside transformers 5, so it is no dependency, and the test of its
+own configs runs only where it is installed. The others use mmdet's Swin, which has the same keys,
+and torchvision's, which shifts as mmpretrain's does.
 """
 
 import re
@@ -106,15 +107,13 @@ def mmpretrain_configs():
     if not (spec := find_spec("mmpretrain")):
         return []
     folder = Path(spec.origin).parent / ".mim/configs"
-    return sorted([*folder.glob("swin_transformer*/*.py"), *folder.glob("simmim/bench*/*.py")])
+    paths = [*folder.glob("swin_transformer*/*.py"), *folder.glob("simmim/bench*/*.py")]
+    # mmpretrain itself cannot read these two: they edit a test pipeline that their base lacks.
+    return sorted(path for path in paths if "8xb128_in21k-192px" not in path.stem)
 
 
 @pytest.mark.parametrize("path", mmpretrain_configs(), ids=lambda path: path.stem)
-def test_mmpretrains_own_configs(path, tmp_path, monkeypatch):
-    import swin_dense.openmmlab  # noqa: F401
-
-    # mmpretrain's language models do not import beside transformers 5.
-    monkeypatch.setattr("mmpretrain.utils.dependency.WITH_MULTIMODAL", False)
+def test_mmpretrains_own_configs(path, tmp_path):
     from mmengine.config import Config
     from mmengine.optim import build_optim_wrapper
     from mmengine.registry import DefaultScope

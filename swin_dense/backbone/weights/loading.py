@@ -181,10 +181,6 @@ def arguments_for(parsed: ParsedWeights) -> dict[str, Any]:
     return arguments
 
 
-def is_swin_dense(net: object) -> bool:
-    return isinstance(net, Loadable)
-
-
 def fit_backbone(parsed: ParsedWeights, net: Loadable, name: str) -> Fit:
     """Only output norms and the position embedding may be absent; any other misfit is an error.
 

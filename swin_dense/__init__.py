@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 from .installation import require_opencv
 
 if TYPE_CHECKING:
-    from .api import evaluate, train
+    from .api import evaluate, serve, train
     from .backbone import SwinDense
     from .backbone.weights.loading import load_weights
-    from .data import check
     from .errors import UserError
+    from .evaluation.review import check
     from .exporting.export import Export, export
     from .inference.predictor import Predictor
     from .plan.plan import Plan
@@ -38,6 +38,7 @@ __all__ = [
     "evaluate",
     "export",
     "load_weights",
+    "serve",
     "train",
 ]
 
@@ -47,8 +48,9 @@ _HOMES = {
     "Segmentation": ".tasks.segmentation.result",
     "Plan": ".plan.plan",
     "Run": ".training.runs",
-    "check": ".data",
+    "check": ".evaluation.review",
     "evaluate": ".api",
+    "serve": ".api",
     "train": ".api",
     "Export": ".exporting.export",
     "export": ".exporting.export",

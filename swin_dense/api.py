@@ -1,4 +1,4 @@
-"""`train` and `evaluate` as functions. The command line is a thin layer over them."""
+"""`train`, `evaluate` and `serve` as functions. The command line is a thin layer over them."""
 
 import inspect
 import os
@@ -7,7 +7,8 @@ from dataclasses import fields, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .console import user_facing
-from .options import EvaluateOptions, RunOptions, TrainOptions
+from .options import EvaluateOptions, Options, RunOptions, TrainOptions
+from .serving import server
 
 if TYPE_CHECKING:
     from .training.runs import Run
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def _takes(options: type[RunOptions]) -> Callable[[Function], Function]:
+def _takes(options: type[Options]) -> Callable[[Function], Function]:
     """Lists the options' fields as a function's keywords, for `help()` and for editors."""
 
     def describe(function: Any) -> Any:
@@ -37,6 +38,10 @@ def train(config: str | os.PathLike[str], **keywords: Any) -> "Run | None":
     """Train a model, then evaluate it. The flags of `swin-dense train` are the keywords.
 
     Under a launcher such as torchrun, ranks other than 0 get None.
+
+    Example:
+        >>> run = train("mask_rcnn_lite_swin_t_coco", data="my_dataset", work_dir="run")
+        >>> run.scores["coco/bbox_mAP"], run.checkpoint
     """
     return _run("train", TrainOptions.from_keywords(config=config, **keywords))
 
@@ -46,8 +51,23 @@ def evaluate(checkpoint: str | os.PathLike[str], **keywords: Any) -> "Run | None
     """Score a checkpoint. The flags of `swin-dense test` are the keywords.
 
     Under a launcher such as torchrun, ranks other than 0 get None.
+
+    Example:
+        >>> evaluate("run", split="test").per_class
     """
     return _run("evaluate", EvaluateOptions.from_keywords(checkpoint=checkpoint, **keywords))
+
+
+@_takes(server.ServeOptions)
+def serve(model: str | os.PathLike[str], **keywords: Any) -> None:
+    """Answer HTTP requests until SIGTERM or Ctrl-C, as `swin-dense serve` does with these flags.
+
+    Example:
+        >>> serve("run", port=8000)
+    """
+    options = server.ServeOptions.from_keywords(model=model, **keywords)
+    with user_facing():
+        server.serve(options)
 
 
 def _run(action: str, options: RunOptions) -> "Run | None":

@@ -260,6 +260,6 @@ def _conclude(
             file.write_text(json.dumps(scores, indent=2) + "\n")
     if not scores:
         return Run(scores, {}, None, own.folder, checkpoint, None, last, plan)
-    report = write_report(runner, loop, scores, checkpoint, out=own, split=split)
+    report = write_report(runner, loop, scores, checkpoint, out=own, split=split, plan=plan)
     threshold = report.thresholds.get("score_thr")
     return Run(scores, report.per_class, threshold, own.folder, checkpoint, report.page, last, plan)

@@ -1,6 +1,9 @@
 """`swin-dense predict CHECKPOINT INPUT... --out D`"""
 
 import argparse
+import atexit
+import gc
+import re
 import signal
 import sys
 import warnings
@@ -13,6 +16,9 @@ from ..errors import DataError, Stopped
 from ..inference.options import DATASET_FORMATS, PredictOptions
 from .flags import add_flags, keywords_of
 
+_LARGE_LIBRARIES = ("transformers", "timm")
+_WEIGHTS_OF_OTHER_LIBRARIES = re.compile("language_model|text_|timm_model")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flags(parser, PredictOptions)
@@ -20,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     options = PredictOptions(**keywords_of(args, PredictOptions))
+    atexit.register(gc.freeze)  # or Python spends a second on collecting what torch has made
 
     from tqdm import tqdm
 
@@ -44,6 +51,7 @@ def run(args: argparse.Namespace) -> None:
     warnings.filterwarnings("ignore", module="mmdet|mmseg")  # about their own deprecated code
     out = OutputFolder(options, files, errors)
     with _stopping_on_sigterm(), out.claim():
+        _import_openmmlab_quickly(options)
         predictor = Predictor(options.checkpoint, **options.predictor_keywords())
         with out.write(predictor, on_error):
             print(_describe(predictor, options), flush=True)
@@ -53,6 +61,31 @@ def run(args: argparse.Namespace) -> None:
     print(*out.summary(), sep="\n")
     if errors:
         raise DataError(f'{JSON_NAME} lists {len(errors):,} failure(s) under "errors".')
+
+
+def _import_openmmlab_quickly(options: PredictOptions) -> None:
+    """Import it without the large libraries that it takes wherever they are installed.
+
+    They double the time to the first result, and only a few of its models use them.
+    """
+    if options.checkpoint.lower().endswith(".onnx") or "mmengine" in sys.modules:
+        return
+    gc.disable()  # imports make no garbage, but set off one collection after another
+    hidden: list[str] = []
+    try:
+        from ..checkpoints import read_checkpoint
+
+        if not options.config:  # which may import anything
+            names = read_checkpoint(options.checkpoint).state_dict
+            if not any(map(_WEIGHTS_OF_OTHER_LIBRARIES.search, names)):
+                hidden = [name for name in _LARGE_LIBRARIES if name not in sys.modules]
+        sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+        from ..inference import loading  # noqa: F401
+    finally:
+        for name in hidden:
+            del sys.modules[name]
+        gc.freeze()
+        gc.enable()
 
 
 def _describe(predictor: Any, options: PredictOptions) -> str:

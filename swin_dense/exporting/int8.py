@@ -14,6 +14,7 @@ from operator import attrgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from uuid import uuid4
 
 import numpy as np
 import onnx
@@ -38,7 +39,6 @@ from ..plan.testing import config_for_test, open_for_test
 from ..progress import tracked
 from ..tasks import TASKS, task_for
 from ..tiles import Tiling
-from ..training.isolation import isolated
 from .quantization import quantize
 
 _log = logging.getLogger("swin_dense")
@@ -55,9 +55,7 @@ def quantize_and_try(
     checkpoint = options.checkpoint
     config = options.config or published_config(checkpoint)
     options = replace(options, config=str(config) if config else None)
-    # Metrics and pycocotools print their own tables.
-    with isolated(), TemporaryDirectory() as folder, redirect_stdout(io.StringIO()):
-        MMLogger.get_instance("export", log_level="ERROR")
+    with _silent_metrics(), TemporaryDirectory() as folder:
         files, sizes = {"fp32": _runnable(model, checkpoint)}, {"fp32": model.ByteSize()}
         if (task := files["fp32"].task) == "backbone":
             train, val = _backbone_images(options, folder)
@@ -77,6 +75,17 @@ def quantize_and_try(
 
 
 @contextmanager
+def _silent_metrics() -> Iterator[None]:
+    """Metrics log their tables to mmengine's latest logger, and pycocotools prints its own."""
+    MMLogger.get_instance(name := f"export-{uuid4()}", log_level="ERROR")
+    try:
+        with redirect_stdout(io.StringIO()):
+            yield
+    finally:
+        del MMLogger._instance_dict[name]
+
+
+@contextmanager
 def _unlogged() -> Iterator[None]:
     before, _log.disabled = _log.disabled, True
     try:
@@ -90,12 +99,12 @@ def _runnable(model: onnx.ModelProto, checkpoint: Any) -> ExportedModel:
 
 
 def _split(options: EvaluateOptions, folder: str) -> tuple[Any, Any]:
-    """The dataset that `test` would read, and its metrics' config."""
+    """Build the dataset that `test` would read, and return it with its metrics' config."""
     cfg = config_for_test(open_for_test(options), options, Path(folder))
     task, dataset = task_for(cfg), innermost_dataset(cfg.test_dataloader)
     dataset["pipeline"] = task.label_steps(dataset["pipeline"])
-    DefaultScope.get_instance(f"export-{options.split}", scope_name=task.scope)
-    return DATASETS.build(dataset), cfg.test_evaluator
+    with DefaultScope.overwrite_default_scope(task.scope):
+        return DATASETS.build(dataset), cfg.test_evaluator
 
 
 def _images_of(options: EvaluateOptions, folder: str) -> list[Any]:
@@ -105,7 +114,7 @@ def _images_of(options: EvaluateOptions, folder: str) -> list[Any]:
 
 
 def _backbone_images(options: EvaluateOptions, folder: str) -> list[list[Any]]:
-    """Of train and val. Any dataset will do, whatever its task and classes."""
+    """Choose images of train and of val. Any dataset will do, whatever its task and classes."""
     splits = "train", "val"
     if options.data:
         dataset = inspect_datasets(options.data, Path(folder), stuff_classes=None).dataset
@@ -121,7 +130,7 @@ def _backbone_images(options: EvaluateOptions, folder: str) -> list[list[Any]]:
 
 
 def _inputs(model: ExportedModel, paths: list[Any], label: str) -> Iterator[np.ndarray]:
-    """The images as the network gets them, or else tiles of them."""
+    """Yield the images as the network gets them, or else tiles of them."""
     tile = model.tile or (None if model.test_steps else _UNRESIZED_TILE)
     count, tiles = CALIBRATION_IMAGES if model.tile else len(paths), random.Random(0)
     for number in tracked(range(count), label, count):
@@ -134,11 +143,12 @@ def _inputs(model: ExportedModel, paths: list[Any], label: str) -> Iterator[np.n
 
 
 def _scores(files: dict[str, ExportedModel], dataset: Any, metrics: Any) -> tuple[dict, dict]:
-    """Each file's scores, and its seconds for each image. They take turns."""
-    evaluators, seconds = {name: Evaluator(metrics) for name in files}, defaultdict(list)
+    """Return each file's scores, and its seconds for each image. The files take turns."""
+    task, numbers, runs = TASKS[files["fp32"].task].openmmlab, range(len(dataset)), {}
+    with DefaultScope.overwrite_default_scope(task.scope):
+        evaluators, seconds = {name: Evaluator(metrics) for name in files}, defaultdict(list)
     for evaluator in evaluators.values():
         evaluator.dataset_meta = dataset.metainfo
-    task, numbers, runs = TASKS[files["fp32"].task].openmmlab, range(len(dataset)), {}
     for name, model in files.items():
         samples = (dataset[number]["data_samples"] for number in numbers)
         runs[name] = predictions(Predictor.for_scoring(model), samples, attrgetter("img_path"))
@@ -153,7 +163,7 @@ def _scores(files: dict[str, ExportedModel], dataset: Any, metrics: Any) -> tupl
 
 
 def _feature_errors(files: dict[str, ExportedModel], paths: list[Any]) -> tuple[dict, dict]:
-    """A backbone has no score: each level's distance from fp32, as a share of its norm."""
+    """A backbone has no score, so measure each level's distance from fp32, by its norm."""
     errors, seconds = defaultdict(list), defaultdict(list)
     for images in _inputs(files["fp32"], paths, "comparing"):
         levels = {}

@@ -47,7 +47,7 @@ class _Range:
 
 
 def quantize(model: onnx.ModelProto, images: Iterable[np.ndarray]) -> tuple[str, ...]:
-    """Changes `model`, calibrated on these inputs. Gives the layers that were too sensitive."""
+    """Change `model`, calibrated on these inputs. Return the layers that were too sensitive."""
     for node in model.graph.node:  # a sample for each pixel takes longer than the backbone
         for setting in node.attribute if node.op_type == "RoiAlign" else ():
             if setting.name == "sampling_ratio" and setting.i <= 0:

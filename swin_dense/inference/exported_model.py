@@ -9,7 +9,6 @@ from typing import Any
 
 import cv2
 import numpy as np
-import onnx
 from PIL import Image
 
 from ..errors import CheckpointError, ConfigError
@@ -17,6 +16,7 @@ from ..messages import option
 from ..tasks import TASKS
 from ..tasks.base import Output, Prepared
 from . import onnx_files
+from .onnx_files import ModelProto
 from .options import PredictorOptions
 
 _log = logging.getLogger("swin_dense")
@@ -47,7 +47,7 @@ def open_exported(path: Path, options: PredictorOptions) -> "ExportedModel":
 class ExportedModel:
     """Changes `model`, and does not keep it."""
 
-    def __init__(self, model: onnx.ModelProto, path: Path, options: PredictorOptions) -> None:
+    def __init__(self, model: ModelProto, path: Path, options: PredictorOptions) -> None:
         self.path = path
         self._metadata = metadata = {"classes": [], **_read_metadata(model, path)}
         self.task, self.class_names = metadata["task"], tuple(metadata["classes"])
@@ -125,19 +125,16 @@ class ExportedModel:
             for step in self.test_steps
         ]
 
-    def _set_limits(self, model: onnx.ModelProto, options: PredictorOptions) -> None:
-        constants = {tensor.name: tensor for tensor in model.graph.initializer}
+    def _set_limits(self, model: ModelProto, options: PredictorOptions) -> None:
+        constants = {tensor.name for tensor in model.graph.initializer}
         if options.nms_iou is not None:
             if "nms_iou" not in constants:
                 raise ConfigError(
                     f"{self.path} is too old for {option('nms_iou')}. Export it again."
                 )
             onnx_files.set_constant(model, "nms_iou", options.nms_iou)
-        if "score_thr" in constants:  # as an input too, it can be given anew in each run
-            self.score_thr = onnx.numpy_helper.to_array(constants["score_thr"]).item()
-            value = onnx.helper.make_tensor_value_info("score_thr", onnx.TensorProto.FLOAT, [1])
-            model.graph.input.append(value)
-            self._takes_threshold = True
+        if "score_thr" in constants:
+            self.score_thr, self._takes_threshold = onnx_files.make_input(model, "score_thr"), True
         if options.max_dets and "max_dets" in constants:
             onnx_files.set_constant(model, "max_dets", options.max_dets)
             onnx_files.set_constant(model, "min_proposals", options.max_dets)  # earlier stages'
@@ -149,7 +146,7 @@ class ExportedModel:
                 )
 
 
-def _read_metadata(model: onnx.ModelProto, path: Path) -> dict[str, Any]:
+def _read_metadata(model: ModelProto, path: Path) -> dict[str, Any]:
     texts = {entry.key: entry.value for entry in model.metadata_props}
     if not {"task", "test_steps"} <= texts.keys():
         raise CheckpointError(f"{path} is cut off, or has lost its metadata. Export it again.")

@@ -3,11 +3,12 @@
 import os
 import re
 from collections.abc import Sequence
+from importlib.machinery import PathFinder
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
 
 from ..errors import CheckpointError, ConfigError
@@ -22,10 +23,23 @@ PRODUCER = "swin-dense"
 FEATURES = "features"  # the backbone's last level, which is inside each file but is no output
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
+ModelProto = Any  # onnx's
 
-def read_export(path: Path) -> onnx.ModelProto:
+
+def _import_protobuf_classes() -> Any:
+    """Load them without the rest of `onnx`, whose import of ml_dtypes takes half a second."""
+    package: Any = find_spec("onnx")
+    spec: Any = PathFinder.find_spec("onnx_ml_pb2", package.submodule_search_locations)
+    spec.loader.exec_module(module := module_from_spec(spec))
+    return module
+
+
+_proto = _import_protobuf_classes()
+
+
+def read_export(path: Path) -> ModelProto:
     try:
-        model = onnx.load_from_string(path.read_bytes())
+        model = _proto.ModelProto.FromString(path.read_bytes())
     except OSError as error:
         raise CheckpointError(f"Cannot read {path}: {error.strerror}.") from error
     except DecodeError as error:
@@ -39,16 +53,29 @@ def read_export(path: Path) -> onnx.ModelProto:
     return model
 
 
-def set_constant(model: onnx.ModelProto, name: str, value: float) -> None:
+def set_constant(model: ModelProto, name: str, value: float) -> None:
     (constant,) = (each for each in model.graph.initializer if each.name == name)
-    constant.CopyFrom(onnx.helper.make_tensor(name, constant.data_type, [1], [value]))
+    constant.raw_data = np.array(value, _dtype_of(constant)).tobytes()
 
 
-def set_outputs(model: onnx.ModelProto, names: Sequence[str]) -> None:
+def make_input(model: ModelProto, name: str) -> float:
+    """Let each run give a constant a new value, and return its default."""
+    (constant,) = (each for each in model.graph.initializer if each.name == name)
+    tensor = model.graph.input.add(name=name).type.tensor_type
+    tensor.elem_type = constant.data_type
+    tensor.shape.dim.add(dim_value=1)
+    return np.frombuffer(constant.raw_data, _dtype_of(constant)).item()
+
+
+def _dtype_of(constant: Any) -> str:
+    return "<f4" if constant.data_type == _proto.TensorProto.FLOAT else "<i8"
+
+
+def set_outputs(model: ModelProto, names: Sequence[str]) -> None:
     """Make these tensors the outputs, and drop what they do not need, or it would be computed."""
     graph, needed = model.graph, set(names)
     described = {output.name: output for output in graph.output}
-    outputs = [described.get(name) or onnx.ValueInfoProto(name=name) for name in names]
+    outputs = [described.get(name) or _proto.ValueInfoProto(name=name) for name in names]
     del graph.output[:]
     graph.output.extend(outputs)
     for place, node in reversed(list(enumerate(graph.node))):
@@ -61,12 +88,12 @@ def set_outputs(model: onnx.ModelProto, names: Sequence[str]) -> None:
             del graph.initializer[place]
 
 
-def _read_by(node: onnx.NodeProto) -> set[str]:
+def _read_by(node: Any) -> set[str]:
     in_branches = (inner for attribute in node.attribute for inner in attribute.g.node)
     return set(node.input).union(*map(_read_by, in_branches))
 
 
-def open_session(model: onnx.ModelProto, device: str = "cpu") -> Any:
+def open_session(model: ModelProto, device: str = "cpu") -> Any:
     """Start ONNX Runtime on "cpu" or "cuda:N". It would fall back to the CPU in silence."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3  # errors only
@@ -89,7 +116,7 @@ def open_session(model: onnx.ModelProto, device: str = "cpu") -> Any:
     return session
 
 
-def choose_runtime_device(asked: str | None, model: onnx.ModelProto) -> str:
+def choose_runtime_device(asked: str | None, model: ModelProto) -> str:
     """Return "cpu" or "cuda:N". The default is CUDA, if the runtime and the file suit it."""
     has_cuda = _CUDA in onnxruntime.get_available_providers()
     if asked == "cpu" or (asked is None and (not has_cuda or is_quantized(model))):
@@ -103,7 +130,7 @@ def choose_runtime_device(asked: str | None, model: onnx.ModelProto) -> str:
     return f"cuda:{cuda[1] or 0}"
 
 
-def is_quantized(model: onnx.ModelProto) -> bool:
+def is_quantized(model: ModelProto) -> bool:
     return any(each.domain == "com.microsoft" for each in model.opset_import)
 
 

@@ -4,18 +4,20 @@ import json
 from typing import Any
 
 import numpy as np
-import onnx
 
 
-def migrate_export(model: onnx.ModelProto) -> None:
+def migrate_export(model: Any) -> None:
     """Change `model` in memory, so that it says what a file exported today does."""
     metadata = {entry.key: entry.value for entry in model.metadata_props}
     if "task" in metadata and not {"mask_threshold", "pixel_type"} & metadata.keys():
-        onnx.helper.set_model_props(model, metadata | _read_from_graph(model.graph))
+        for key, text in _read_from_graph(model.graph).items():
+            model.metadata_props.add(key=key, value=text)
 
 
-def _read_from_graph(graph: onnx.GraphProto) -> dict[str, Any]:
+def _read_from_graph(graph: Any) -> dict[str, Any]:
     """The first files stated neither their pixel type nor how their masks are pasted."""
+    import onnx  # slow to import, and only these files need it
+
     metadata = {}
     small = (tensor for tensor in graph.initializer if np.prod(tensor.dims) <= 3)
     numbers = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in small}

@@ -8,6 +8,7 @@ import numpy as np
 import shapely
 
 from ...images.outlines import exact_outline
+from ...images.pasting import paste_masks
 from ...images.rle import Patch
 from ...outputs import OwnFiles
 from ...tiles import Tiling
@@ -95,11 +96,7 @@ def _decode_image(
     scale = np.divide(image.data.shape[:0:-1], (width, height)).astype(np.float32)
     boxes = found["boxes"] / np.tile(scale, 2)
     if MASK_MAPS in found:
-        threshold = metadata["mask_threshold"]
-        masks = [
-            Patch.pasted(one, box, height, width, threshold).to_rle(height, width)
-            for one, box in zip(found[MASK_MAPS], boxes.tolist(), strict=True)
-        ]
+        masks = paste_masks(found[MASK_MAPS], boxes, height, width, metadata["mask_threshold"])
     return Detections(
         boxes=boxes,
         scores=found["scores"],

@@ -1,4 +1,3 @@
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -10,9 +9,9 @@ from torchvision import transforms
 
 from swin_dense.checkpoints import read_checkpoint
 from swin_dense.errors import DataError
-from swin_dense.ops.modes import cpu_as_accelerator
 from swin_dense.plan.model_loading import load_model_weights
 from tests.configs.models import batch_of, build, config, slimmed
+from tests.support.device import DEVICE, on_device
 
 HUB_ID = "microsoft/swin-tiny-patch4-window7-224"
 CAT = photos.chelsea()
@@ -80,12 +79,13 @@ def test_blended_labels_follow_the_pixels():
     assert seen == {"mixup", "cutmix"}
 
 
-@pytest.mark.parametrize("device", [nullcontext, cpu_as_accelerator])
+@pytest.mark.parametrize("device", ["cpu", DEVICE])
+@on_device
 def test_a_quarter_of_images_are_erased(device):
     cfg = slimmed("swin_t_imagenet")
     cfg.model.train_cfg.update(mixup_alpha=0, cutmix_alpha=0)
-    with device():
-        erased, _ = build(cfg).augment(torch.zeros(400, 3, 16, 16), torch.zeros(400).long())
+    images = torch.zeros(400, 3, 16, 16).to(device)
+    erased = build(cfg).augment(images, torch.zeros(400).long().to(device))[0].cpu()
     assert 70 < erased.flatten(1).any(dim=1).sum() < 130
 
 

@@ -3,8 +3,8 @@
 python -m benchmarks.commands CHECKPOINT MODEL.onnx PHOTOS/
 
 It times one photo with each model, and then a folder and a video of --count photos at 640x480 with
-the ONNX file. Their rate leaves out start-up, and is compared with ONNX Runtime's own on the same
-frames, already resized, at the same threshold.
+the ONNX file. Their rate leaves out start-up, and is compared with ONNX Runtime's own, with its
+default settings, on the same frames, already resized, with the same threshold and outputs.
 """
 
 import statistics
@@ -20,11 +20,19 @@ import torch
 from PIL import Image
 
 from benchmarks import measure
-from swin_dense import Predictor
 from swin_dense.images import IMAGE_SUFFIXES, read_image
 from swin_dense.inference.exported_model import open_exported
+from swin_dense.inference.onnx_files import (
+    open_session,
+    read_export,
+    run_session,
+    set_constant,
+    set_outputs,
+)
 from swin_dense.inference.options import PredictorOptions
 from swin_dense.inference.video import video_writer
+from swin_dense.results import DRAWN_SCORE
+from swin_dense.tasks import TASKS
 
 
 def write_inputs(photos: Path, folder: Path, count: int) -> list[np.ndarray]:
@@ -49,15 +57,18 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=50)
     args, cpu = parser.parse_args(), torch.device("cpu")
     measure.print_header(cpu, ["onnxruntime", "transformers"])
-    threshold = Predictor(args.file).score_thr
-    constants = {} if threshold is None else {"score_thr": np.array([threshold], np.float32)}
-    model = open_exported(args.file, PredictorOptions(device="cpu"))
+    model, graph = open_exported(args.file, PredictorOptions(device="cpu")), read_export(args.file)
+    inner = TASKS[model.task].onnx_substitutes
+    set_outputs(graph, [inner.get(output.name, output.name) for output in graph.graph.output])
+    if TASKS[model.task].finds_objects:
+        set_constant(graph, "score_thr", model.validation.get("score_thr", DRAWN_SCORE))
+    session = open_session(graph)
 
     with TemporaryDirectory() as name:
         folder = Path(name)
         frames = write_inputs(args.photos, folder, args.count)
         batches = [model.prepare(frame, native_size=False).data[None] for frame in frames]
-        model.outputs(batches[0], **constants)
+        run_session(session, batches[0])
 
         def predict(weights: object, source: str) -> None:
             arguments = [weights, folder / source, "--out", folder / "out", "--device", "cpu"]
@@ -69,7 +80,7 @@ def main() -> None:
             "one photo, ONNX": partial(predict, args.file, "photos/0.jpg"),
             "folder, ONNX": partial(predict, args.file, "photos"),
             "video, ONNX": partial(predict, args.file, "clip.mp4"),
-            "ONNX Runtime alone": lambda: [model.outputs(x, **constants) for x in batches[1:]],
+            "ONNX Runtime alone": lambda: [run_session(session, x) for x in batches[1:]],
         }
         rounds = [[measure.seconds(run, cpu) for run in work.values()] for _ in range(args.rounds)]
 

@@ -74,12 +74,12 @@ class ExportedModel:
                 self._set_limits(model, options)
         self._device = onnx_files.choose_runtime_device(options.device, model)
         try:
-            self._session = onnx_files.open_session(model, self._device)
+            self._session = onnx_files.open_session(model, self._device, spin=False)
         except ConfigError as error:
             if options.device:
                 raise
             _log.warning(f"Running on the CPU. {error}")
-            self._device, self._session = "cpu", onnx_files.open_session(model)
+            self._device, self._session = "cpu", onnx_files.open_session(model, spin=False)
         precision = "int8" if onnx_files.is_quantized(model) else "fp32"
         self.description = f"{self._device} (ONNX Runtime), {precision}"
 

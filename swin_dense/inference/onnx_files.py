@@ -93,10 +93,14 @@ def _read_by(node: Any) -> set[str]:
     return set(node.input).union(*map(_read_by, in_branches))
 
 
-def open_session(model: ModelProto, device: str = "cpu") -> Any:
-    """Start ONNX Runtime on "cpu" or "cuda:N". It would fall back to the CPU in silence."""
+def open_session(model: ModelProto, device: str = "cpu", *, spin: bool = True) -> Any:
+    """Start ONNX Runtime on "cpu" or "cuda:N". It would fall back to the CPU in silence.
+
+    Without `spin`, its idle threads sleep, and leave their cores to decoding and drawing.
+    """
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3  # errors only
+    options.add_session_config_entry("session.intra_op.allow_spinning", str(int(spin)))
     if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdigit():  # as PyTorch does
         options.intra_op_num_threads = int(threads)
     if device == "cpu":

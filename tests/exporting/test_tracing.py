@@ -1,5 +1,6 @@
 """One file against PyTorch, at sizes from a single pixel to several windows on the last level."""
 
+import re
 import sys
 
 import numpy as np
@@ -51,21 +52,18 @@ def test_every_size(name):
 
 
 @pytest.mark.parametrize("name", [CLASSIFIER, UPERNET, MASK_RCNN])
-def test_openvino_agrees(name, monkeypatch):
+def test_openvino_agrees_when_run_as_the_manual_says(name, monkeypatch, pytestconfig, tmp_path):
     monkeypatch.setitem(sys.modules, "openvino.tools.ovc", None)  # its import reports to Intel
-    import openvino
-
-    (net, graph), core = whole_export(name), openvino.Core()
-    model = core.read_model(graph.SerializeToString())
-    compiled = core.compile_model(model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-    for size in FEW_SIZES[1:]:
-        images = photos(*size)
-        outputs = compiled(images)
-        with torch.no_grad():
-            passed, summary = net.compare(
-                {name: outputs[name] for name in net.outputs}, net.expected_outputs(images)
-            )
-        assert passed, (size, summary)
+    manual = (pytestconfig.rootpath / "docs/export.md").read_text()
+    (example,) = re.findall(r"```python\n(import openvino.*?)```", manual, re.DOTALL)
+    (net, graph), images = whole_export(name), photos(2, 131, 75)
+    onnx.save(graph, tmp_path / "model.onnx")
+    monkeypatch.chdir(tmp_path)
+    exec(example, shown := dict(images=images))
+    outputs = {name: shown["outputs"][name] for name in net.outputs}
+    with torch.no_grad():
+        passed, summary = net.compare(outputs, net.expected_outputs(images))
+    assert passed, summary
 
 
 def test_no_detections():

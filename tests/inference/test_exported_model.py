@@ -217,6 +217,20 @@ for number, file in enumerate({files}):
     assert len(list(tmp_path.glob("*/pictures/a.jpg"))) == 3
 
 
+def test_a_checkpoint_starts_without_the_large_libraries_that_are_installed(
+    exported, pytestconfig, tmp_path
+):
+    Image.fromarray(PHOTOS[1]).save(tmp_path / "a.jpg")
+    program = f"""
+import sys
+del sys.modules["transformers"], sys.modules["timm"]  # which the tests' commands do not see
+from swin_dense.cli import main
+assert main(["predict", {str(exported("classification")[0])!r}, "a.jpg", "--out", "out"]) == 0
+assert not {{"transformers", "timm"}} & sys.modules.keys()
+"""
+    run_python("-c", program, cwd=tmp_path, env=dict(PYTHONPATH=str(pytestconfig.rootpath)))
+
+
 @pytest.mark.parametrize("task", ["detection", "segmentation"])
 def test_the_manuals_standalone_examples(task, exported, pytestconfig, tmp_path, monkeypatch):
     checkpoint, file = exported(task)

@@ -54,7 +54,7 @@ class WindowAttention(nn.Module):
 
     def backend_for(self, x: Tensor) -> str:
         """The backend that takes this input, with "auto" decided."""
-        if is_exporting():  # other runtimes know no kernel of ours
+        if is_exporting():  # other runtimes do not have our kernels, so the layers are called
             return "reference"
         if self.backend != "auto":
             return self.backend

@@ -55,7 +55,7 @@ class Block(nn.Module):
         self.mlp = Mlp(width, options)
 
     def adjust_initial_weights(self) -> None:
-        """For a variant, after the network has drawn every linear layer and position table."""
+        """A variant's hook, called after every linear layer and position table is initialised."""
 
     def forward(self, x: Tensor) -> Tensor:
         mask = self._draw_drop_path_mask(x)
@@ -103,9 +103,10 @@ class Block(nn.Module):
         return Settings(*geometry, self.post_norm, eps, matmul_dtype(weights.qkv)), weights
 
     def _fusable_layers(self, x: Tensor) -> tuple | None:
-        """The attention, then the layers in the order of `Weights`. None if one must be called.
+        """The attention module, then the layers in the order of `Weights`, or None.
 
-        The fused form knows the paper's layers alone, and calls none of them.
+        The fused form reads the layers' weights and never calls them. It is therefore ruled out
+        by a layer that is hooked, replaced or not the paper's, and by active dropout.
         """
         if self.backend == "reference" or is_recording():
             return None

@@ -1,4 +1,4 @@
-"""The backbone's float32 matrix products on the CPU, for necks and heads, with gradients."""
+"""`matmul`'s float32 products on the CPU as a linear layer with gradients."""
 
 from typing import Any
 

@@ -49,7 +49,7 @@ class V2Block(Block):
     post_norm = True
 
     def adjust_initial_weights(self) -> None:
-        """Each block starts as the identity."""
+        """Zeroes both norms' weights, so that each block starts as the identity."""
         for norm in (self.norm1, self.norm2):
             nn.init.zeros_(norm.weight)
 

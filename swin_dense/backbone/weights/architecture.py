@@ -69,7 +69,7 @@ class Architecture:
     width: int
     depths: tuple[int, ...]
     heads: tuple[int, ...]
-    window: int  # V2's parameters do not show it
+    window: int  # 0 for V2, whose parameters do not show it
 
     @classmethod
     def of(cls, backbone: Mapping[str, Tensor], variant: str = "v1") -> "Architecture":

@@ -72,7 +72,7 @@ def convert(
     state = _backbone_in(layout, parsed)
     meta: dict[str, Any] = {}
     if target in WRITABLE:
-        _warn_of_losses(parsed, layout)
+        _warn_of_dropped_layers(parsed, layout)
     else:
         state |= _heads_for(target, checkpoint, parsed)
         meta = _meta_of(checkpoint)
@@ -139,11 +139,11 @@ def _check_expressible(parsed: ParsedWeights, layout: Layout, source: str) -> No
 def _has_room_for_dense(layout: Layout, parsed: ParsedWeights) -> bool:
     """Whether the library's backbone is made for dense tasks, with a norm for each output."""
     if layout in (layouts.OFFICIAL, layouts.TRANSFORMERS):
-        return parsed.variant == "v1"  # they have the others as classifiers only
+        return parsed.variant == "v1"  # the other variants exist there only as classifiers
     return layout is layouts.OPENMMLAB
 
 
-def _warn_of_losses(parsed: ParsedWeights, layout: Layout) -> None:
+def _warn_of_dropped_layers(parsed: ParsedWeights, layout: Layout) -> None:
     if parsed.others:
         logger.warning(
             "Only the backbone is written, without %s. %s or mmseg keeps a model's heads.",
@@ -223,7 +223,7 @@ def _has_pyramid(parsed: ParsedWeights) -> bool:
 
 
 def _output_norms(parsed: ParsedWeights) -> StateDict:
-    """The pyramid's norms. A classifier has none, and gets them as every recipe starts them."""
+    """The output norms. A classifier has none, so it gets fresh ones, as in every dense recipe."""
     norms = {key: value for key, value in parsed.backbone.items() if key.startswith("norm")}
     if _has_pyramid(parsed):
         return norms
@@ -281,11 +281,11 @@ def _renamed(layout: Layout, parsed: ParsedWeights) -> StateDict:
 
 
 def _buffers(layout: Layout, parsed: ParsedWeights) -> StateDict:
-    """What the library derives from the window, and saves all the same."""
+    """The buffers that the library computes from the window size, and also expects in a file."""
     if parsed.variant == "mixer" or layout in (layouts.TIMM, layouts.TRANSFORMERS):
         return {}
     buffers, v2, largest = {}, parsed.windows, arguments_for(parsed)["window_size"]
-    torchvision = layout is layouts.TORCHVISION  # which has one window for all stages
+    torchvision = layout is layouts.TORCHVISION  # it has one window for all stages
     for stage, _, (attention,) in layout.block_keys(parsed.depths, "attn"):
         window = v2.used[stage] if v2 and not torchvision else largest
         index = _position_index(window)

@@ -15,7 +15,7 @@ def _affine(*layers: str) -> tuple[str, ...]:
     return tuple(f"{layer}.{kind}" for layer in layers for kind in ("weight", "bias"))
 
 
-# Our keys for what mixes the tokens in a block. The first of a row is that variant's alone.
+# Our keys for the layers that mix a block's tokens. A row's first key identifies its variant.
 MIXING_KEYS = {
     "v1": (f"attn.{TABLE}", *_affine("attn.qkv", "attn.proj")),
     "v2": (
@@ -42,13 +42,14 @@ class Layout:
     position_embedding: str = "absolute_pos_embed"
     classifier_norm: str = "norm"
     classifier: str = "head"
-    # What a block does not name as we do. The longest match wins; several names are concatenated.
+    # Our names inside a block -> this layout's, where they differ. The longest match wins. Several
+    # names stand for tensors that we concatenate, such as query, key and value.
     in_block: dict[str, tuple[str, ...]] = field(default_factory=dict)
     # OpenMMLab merges patches with nn.Unfold, which orders the 4C inputs by channel first.
     unfolds_patches: bool = False
     variants: tuple[str, ...] = ("v1", "v2")
 
-    def in_a_block(self, key: str) -> tuple[str, ...]:
+    def names_in_block(self, key: str) -> tuple[str, ...]:
         """This layout's name or names for one of our keys inside a block."""
         matches = [ours for ours in self.in_block if f"{key}.".startswith(f"{ours}.")]
         ours = max(matches, key=len, default=key)
@@ -60,7 +61,7 @@ class Layout:
             number = self.stage_scale * stage + self.block_offset
             for block in range(depth):
                 theirs = self.block.format(stage=number, block=block)
-                names = [f"{theirs}.{name}" for name in self.in_a_block(key)]
+                names = [f"{theirs}.{name}" for name in self.names_in_block(key)]
                 yield stage, f"stages.{stage}.blocks.{block}.{key}", names
 
     def keys(self, depths: Sequence[int], variant: str) -> dict[str, list[str]]:
@@ -95,7 +96,7 @@ class Layout:
     def marks(self) -> tuple[str, ...]:
         """The starts of the keys, inside a block, that tell this layout from all others."""
         layers = ("attn.qkv", "spatial_mlp") if "mixer" in self.variants else ("attn.qkv",)
-        return tuple(f"{self.in_a_block(layer)[0]}." for layer in layers)
+        return tuple(f"{self.names_in_block(layer)[0]}." for layer in layers)
 
 
 NATIVE = Layout(

@@ -50,6 +50,8 @@ class Loadable(nn.Module):
 
 @dataclass(frozen=True)
 class Fit:
+    """The weights as they will be loaded into one backbone."""
+
     tensors: StateDict  # in the model's shapes
     adapted: dict[str, str]
     unused: list[str]
@@ -120,7 +122,7 @@ def remap_in_place(state_dict: MutableMapping[str, Any], prefix: str, net: Loada
         return
     _check_variant(parsed, net, "the state dict")
     _warn_of_other_features(parsed, net, "The state dict")
-    ours = parsed.backbone | parsed.strays | parsed.others
+    ours = parsed.backbone | parsed.unknown_in_blocks | parsed.others
     # Our own keys without the tables are only a part of a state dict, as strict=False allows.
     if parsed.windows or (parsed.variant == "v2" and parsed.layout is not NATIVE):
         device = next(iter(theirs.values())).device  # assign=True takes tensors where they lie
@@ -131,7 +133,8 @@ def remap_in_place(state_dict: MutableMapping[str, Any], prefix: str, net: Loada
         ours["absolute_pos_embed"] = embedding_as_grid(ours["absolute_pos_embed"], shape)
     ours |= {f"{parsed.layout.classifier}.{k}": v for k, v in parsed.classifier.items()}
     if not any(key.startswith("norm") for key in parsed.backbone):
-        # Beside output norms it is dead weight, as in transformers' SwinBackbone.
+        # A classifier's last norm is kept only if there are no output norms. transformers'
+        # SwinBackbone saves both, and never uses the first.
         norm = parsed.layout.classifier_norm
         if net.feeds_classifier and parsed.layout is OPENMMLAB:  # mmpretrain's older name for it
             norm = f"norm{parsed.stages - 1}"
@@ -198,7 +201,7 @@ def fit_backbone(parsed: ParsedWeights, net: Loadable, name: str) -> Fit:
     unused += [key for key in theirs if key not in own and _is_dispensable(key, len(model.depths))]
     _check_nothing_missing(theirs, [key for key in own if not key.endswith(COORDINATES)], name)
     _check_nothing_extra([key for key in theirs if key not in own and key not in unused], name)
-    _check_no_strays(parsed, name)
+    _check_no_unknown_layers(parsed, name)
 
     tensors, adapted = {}, {}
     for key in filter(theirs.__contains__, own):
@@ -242,7 +245,7 @@ def check_whole(parsed: ParsedWeights, name: str) -> None:
     outputs = {key.partition(".")[0] for key in parsed.backbone if _OUTPUT_NORM.match(key)}
     needed += [f"{norm}.{kind}" for norm in sorted(outputs) for kind in ("weight", "bias")]
     _check_nothing_missing(parsed.backbone, needed, name)
-    _check_no_strays(parsed, name)
+    _check_no_unknown_layers(parsed, name)
 
 
 def check_values(tensors: Mapping[str, Tensor], name: str) -> None:
@@ -302,7 +305,7 @@ def _warn_of_other_features(parsed: ParsedWeights, net: Loadable, name: str) -> 
 
 
 def _check_size(theirs: Architecture, model: Architecture, name: str) -> None:
-    """Refuse another size by name. Absent blocks in an otherwise equal model are left to name."""
+    """Refuses weights of another size. Blocks that are merely missing are reported later."""
     stages = len(model.depths)
     shared = replace(theirs, depths=theirs.depths[:stages], heads=theirs.heads[:stages])
     differs = (
@@ -324,7 +327,7 @@ def _check_size(theirs: Architecture, model: Architecture, name: str) -> None:
 
 
 def _is_dispensable(key: str, stages: int) -> bool:
-    """An output that the model does not give, or a stage after its last."""
+    """True for the norm of an output that the model lacks, or a stage after its last."""
     if match := re.match(r"stages\.(\d+)\.(downsample)?", key):
         return int(match[1]) + bool(match[2]) >= stages
     return bool(_OUTPUT_NORM.match(key))
@@ -354,11 +357,11 @@ def _check_nothing_extra(extra: list[str], name: str) -> None:
         )
 
 
-def _check_no_strays(parsed: ParsedWeights, name: str) -> None:
-    if parsed.strays:
+def _check_no_unknown_layers(parsed: ParsedWeights, name: str) -> None:
+    if parsed.unknown_in_blocks:
         raise WeightsError(
             f"{name} holds a variant of Swin, with layers that the original lacks: "
-            f"{summarise(parsed.strays)}. Its other weights would be wrong without them."
+            f"{summarise(parsed.unknown_in_blocks)}. Its other weights would be wrong without them."
         )
 
 

@@ -24,7 +24,7 @@ _LAYOUTS = (
     layouts.TRANSFORMERS_IN_MEMORY,
 )
 _DERIVED_BUFFERS = ("relative_position_index", "attn_mask", COORDINATES)
-# Wrappers of the whole model: DistributedDataParallel, torch.compile and Lightning's habit.
+# The prefixes that DistributedDataParallel, torch.compile and Lightning modules add to every key.
 _WRAPPER_PREFIX = re.compile(r"(?:(?:module|_orig_mod|model)\.)*")
 
 # transformers' UPerNet -> mmseg's. mmdet, mmseg and the official forks already agree with us.
@@ -38,11 +38,11 @@ class ParsedWeights:
     layout: Layout
     variant: str
     depths: tuple[int, ...]
-    windows: Windows | None  # V2's, where they are known
+    windows: Windows | None  # the windows that V2 weights were trained with, if known
     backbone: StateDict  # under our names, with any output norms
     classifier_norm: StateDict  # "weight" and "bias" of the norm before a classifier's pooling
     classifier: StateDict  # "weight" and "bias" of its linear layer
-    strays: StateDict  # inside a block, yet no part of Swin
+    unknown_in_blocks: StateDict  # tensors inside a block that Swin does not have
     others: StateDict  # necks and heads, under their own names
 
     @property
@@ -61,7 +61,7 @@ class ParsedWeights:
 
 
 def parse(state: Mapping[str, Tensor], name: str, path: Path | None = None) -> ParsedWeights:
-    """`path` is the file that `state` came from."""
+    """Sorts a state dict into its parts. `path` is the file that it came from, if any."""
     parsed = parse_if_swin(state, name, path)
     if parsed is None:
         raise WeightsError(
@@ -74,7 +74,7 @@ def parse(state: Mapping[str, Tensor], name: str, path: Path | None = None) -> P
 def parse_if_swin(
     state: Mapping[str, Tensor], name: str, path: Path | None = None, variant: str = "v1"
 ) -> ParsedWeights | None:
-    """`variant` is assumed for keys that several variants share."""
+    """As `parse`, but None if there is no Swin. `variant` is assumed if the keys show none."""
     if any(".attn.meta_mlp." in key for key in state):
         raise WeightsError(
             f"{name} holds timm's swinv2_cr, a rewrite of Swin V2 with another position bias. "
@@ -108,7 +108,7 @@ def parse_if_swin(
             backbone.update({f"norm{stage}.{kind}": value for kind, value in norm.items()})
     classifier_norm = _take_layer(rest, prefix + layout.classifier_norm)
     classifier = _take_layer(rest, owner.removesuffix("backbone.") + layout.classifier)
-    strays = {key: rest.pop(key) for key in list(rest) if _in_block(key, layout, prefix)}
+    unknown_in_blocks = {key: rest.pop(key) for key in list(rest) if _in_block(key, layout, prefix)}
 
     wrapper = _WRAPPER_PREFIX.match(prefix)
     others = {key.removeprefix(wrapper[0] if wrapper else ""): rest[key] for key in rest}
@@ -120,13 +120,13 @@ def parse_if_swin(
         backbone,
         classifier_norm,
         classifier,
-        strays,
+        unknown_in_blocks,
         others,
     )
 
 
 def _locate(state: Mapping[str, Tensor], name: str) -> tuple[Layout, str] | None:
-    """The layout, and the prefix of the backbone's keys."""
+    """Finds the layout and the prefix of the backbone's keys, or None if there is no Swin."""
     found: dict[str, Layout] = {}
     for layout in _LAYOUTS:
         marks = layout.marks
@@ -179,7 +179,7 @@ def _depths(state: Mapping[str, Tensor], layout: Layout, prefix: str) -> list[in
 
 
 def _split_qkv_biases(rest: StateDict, layout: Layout, prefix: str, depths: list[int]) -> None:
-    """torchvision's V2 keeps all three in one, and zeroes the key's on every call."""
+    """torchvision's V2 has one bias for query, key and value, and zeroes the key's on each call."""
     if layout is not layouts.TORCHVISION:
         return
     for _, _, (attention,) in layout.block_keys(depths, "attn"):

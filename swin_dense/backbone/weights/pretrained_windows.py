@@ -79,7 +79,7 @@ def windows_beside(path: Path) -> Windows | None:
             pretrained = tuple(int(size) for size in config["pretrained_window_sizes"])
             side = int(torch.tensor(config["image_size"]).min()) // int(config["patch_size"])
             used = tuple(min(config["window_size"], side >> i) for i in range(len(pretrained)))
-            if min(*pretrained, *used) > 0:  # zeros are a default that nobody may have looked at
+            if min(*pretrained, *used) > 0:  # zeros are transformers' default, and often wrong
                 return Windows(used, pretrained)
         *_, cached, _, folder, _ = "", "", "", *path.absolute().parts  # NAME/snapshots/HASH/FILE
         names = [folder, cached] if cached.startswith("models--") else [folder]

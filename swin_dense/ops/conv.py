@@ -83,7 +83,11 @@ def conv3x3_of_upsampled(
     """
     count, _, height, width = x.shape
     c_out = len(weight)
-    by_tap = weight.permute(3, 2, 0, 1).reshape(9 * c_out, -1)
+    # `weight.permute(3, 2, 0, 1)`, as a product, which is several times quicker than that copy.
+    column_first = (
+        torch.eye(9, dtype=weight.dtype, device=weight.device).view(3, 3, 9).transpose(0, 1)
+    )
+    by_tap = (column_first.flatten(0, 1) @ weight.reshape(-1, 9).T).view(9 * c_out, -1)
     taps = linear(x.permute(0, 2, 3, 1), by_tap)  # (N, h, w, [column tap, row tap, C])
     taps = taps.to(torch.promote_types(taps.dtype, torch.float32))
     wide = _upsample_and_sum_taps(

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from .matmul import suits_onednn
 
@@ -25,6 +26,7 @@ _ALIGNMENT = 64  # bytes in a cache line
 _SPAN = TILE + 2  # the side of an input tile
 _POINTS = _SPAN**2
 _BAND_TILES = 256
+_KEPT_FROM = 512 * 512 * 9  # weights, whose transform takes 35 ms and 38 MB
 # Below these, the direct form gives the weights' gradient sooner.
 _MIN_CHANNELS_FOR_GRADIENT, _MIN_PIXELS_FOR_GRADIENT = 128, 1024
 
@@ -63,6 +65,8 @@ _INPUT = _on_both_axes(_B)  # (36, 36)
 _KERNEL = _on_both_axes(_G)  # (36, 9)
 _OUTPUT = _on_both_axes(_A)  # (16, 36)
 _OUTPUT_GRADIENT = _OUTPUT.T
+_Mixer = Callable[[Tensor], Tensor]
+_kept_mixers = WeakTensorKeyDictionary()
 _Terms = tuple[Tensor, Tensor, Tensor]  # each term's row and weight, and each sum's first term
 
 
@@ -142,7 +146,7 @@ def _points(matrix: Tensor, x: Tensor, images: slice, rows: slice) -> Tensor:
     return _sums(terms, band.flatten(0, 2)).view(-1, _POINTS, channels)
 
 
-def _mixer(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+def _mixer(weight: Tensor, bias: Tensor | None) -> _Mixer:
     """The function that takes the points of input tiles to those of output tiles."""
     c_out, c_in = weight.shape[:2]
     kernel = empty_map(_POINTS, c_out, c_in)
@@ -169,12 +173,25 @@ def _mixer(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     return mix
 
 
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _kept_mixer(weight: Tensor, bias: Tensor | None) -> _Mixer:
+    """`_mixer`, kept from one prediction to the next for as long as the weight's values stay.
+
+    The values are compared, since a write through `.data` leaves a tensor's version unchanged.
+    """
+    slices = _kept_mixers.setdefault(weight if weight._base is None else weight._base, {})
+    sources = [x.detach() for x in (weight, bias) if x is not None]
+    key = weight.storage_offset(), weight.shape, len(sources)
+    if key not in slices or not all(map(torch.equal, slices[key][0], sources)):
+        slices[key] = [x.clone() for x in sources], _mixer(weight, bias)
+    return slices[key][1]
+
+
+def _convolve(x: Tensor, mix: _Mixer, c_out: int) -> Tensor:
     """NHWC in, NHWC out."""
-    mix, out = _mixer(weight, bias), empty_map(*x.shape[:3], len(weight))
+    out = empty_map(*x.shape[:3], c_out)
     for images, rows in _bands(x):
         points, target = mix(_points(_INPUT, x, images, rows)), out[images, rows]
-        pixels = _sums(_terms_to_pixels(target.shape[:3]), points.reshape(-1, len(weight)))
+        pixels = _sums(_terms_to_pixels(target.shape[:3]), points.reshape(-1, c_out))
         target.copy_(pixels.view_as(target))
     return out
 
@@ -197,8 +214,9 @@ class _Convolution(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight)
+        out = _convolve(x.detach().permute(0, 2, 3, 1), _mixer(weight, bias), len(weight))
         # Detached, so that autograd does not take it for a view and forbid an in-place ReLU.
-        return _convolve(x.detach().permute(0, 2, 3, 1), weight, bias).permute(0, 3, 1, 2).detach()
+        return out.permute(0, 3, 1, 2).detach()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -209,7 +227,7 @@ class _Convolution(torch.autograd.Function):
         with torch.autocast("cpu", enabled=False):
             if ctx.needs_input_grad[0]:
                 mirrored = weight.transpose(0, 1).flip(2, 3)
-                grad_x = _convolve(grad, mirrored, None).permute(0, 3, 1, 2)
+                grad_x = _convolve(grad, _mixer(mirrored, None), len(mirrored)).permute(0, 3, 1, 2)
             if ctx.needs_input_grad[1]:
                 grad_weight = _weight_gradient(x.permute(0, 2, 3, 1), grad)
             if ctx.needs_input_grad[2]:
@@ -219,4 +237,8 @@ class _Convolution(torch.autograd.Function):
 
 def winograd_conv3x3(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.conv2d(x, weight, bias, padding=1)`, with a channels-last result."""
-    return _Convolution.apply(x.contiguous(memory_format=torch.channels_last), weight, bias)
+    x = x.contiguous(memory_format=torch.channels_last)
+    if torch.is_grad_enabled() or weight.numel() < _KEPT_FROM:
+        return _Convolution.apply(x, weight, bias)
+    out = _convolve(x.detach().permute(0, 2, 3, 1), _kept_mixer(weight, bias), len(weight))
+    return out.permute(0, 3, 1, 2)

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -37,6 +39,18 @@ def test_winograd_equals_convolution(
     x = torch.randn(shape[0], 5, *shape[1:])
     modules = pair(5, 7, 3, padding=1)
     assert_same_values_and_gradients(*modules, [x], lambda m, xs: m(xs[0]).mul_(2), 1e-5)
+
+
+def test_kept_kernels_follow_their_weights(always_winograd, monkeypatch, matmul_library):
+    monkeypatch.setattr(winograd, "_KEPT_FROM", 1)
+    (fast, plain), x = pair(5, 7, 3, padding=1), torch.randn(1, 5, 6, 9)
+    with torch.no_grad(), mock.patch.object(winograd, "_mixer", wraps=winograd._mixer) as made:
+        for name in ("weight", "bias", "weight"):
+            for module in (fast, plain):
+                getattr(module, name).data += 1  # as averaging does, unseen by autograd
+            assert_close(fast(x), plain(x))
+            assert_close(fast(x), plain(x))
+    assert made.call_count == 3
 
 
 def test_a_wide_convolution_takes_winograd_and_keeps_five_digits(matmul_library):

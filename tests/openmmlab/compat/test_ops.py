@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torchvision
+from mmengine.registry import DefaultScope
 
 from swin_dense.errors import InstallationError
 from swin_dense.openmmlab.compat.ops import has_compiled_ops, ops_in_use, provide_mmcv_ops
@@ -169,6 +170,18 @@ def test_deformable_layers_on_a_device_wait_once_in_all(coordinates, determinist
     assert_same_values_and_gradients(layer, plain, [torch.randn(2, 25, 8)], three_layers)
     assert seen[0].waits.total() == 1
     assert ("grid_sampler_2d" in seen[0].launches) != deterministic
+
+
+def test_dino_gives_float32_boxes_and_scores_under_autocast():
+    from mmdet.models.dense_heads import DeformableDETRHead
+
+    torch.manual_seed(0)
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        head = DeformableDETRHead(num_classes=3, embed_dims=8, num_pred_layer=1)
+    states, references = torch.randn(1, 2, 5, 8).bfloat16(), [torch.rand(2, 5, 4)]
+    with torch.autocast("cpu", torch.bfloat16):
+        outputs = head(states, references)
+    assert all(map(torch.equal, outputs, head(states.float(), references)))
 
 
 def query_matching():

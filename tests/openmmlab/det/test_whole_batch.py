@@ -13,6 +13,8 @@ from mmdet.structures.mask import BitmapMasks, PolygonMasks
 from mmengine.config import ConfigDict
 from mmengine.model import revert_sync_batchnorm
 from mmengine.structures import InstanceData, PixelData
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from benchmarks.model_pairs import upstream_heads
 from swin_dense.config.walk import as_list, nodes
@@ -212,6 +214,27 @@ def test_ties_are_assigned_as_by_mmdet(low_quality, least):
         priors = InstanceData(priors=boxes[i, usable[i]])
         expected = assigner.assign(priors, sample.gt_instances, sample.ignored_instances)
         assert torch.equal(ours[i, usable[i]], expected.gt_inds)
+
+
+class LargestTensor(TorchDispatchMode):
+    size = 0
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        sizes = [x.untyped_storage().nbytes() for x in tree_leaves(result) if torch.is_tensor(x)]
+        self.size = max([self.size, *sizes])
+        return result
+
+
+def test_memory_does_not_grow_with_the_crowd():
+    """At 800x1216 with 2,000 objects, the IoUs would take 3.9 GB, and float masks 7.8 GB."""
+    with torch.device("meta"), LargestTensor() as largest:
+        truth = targets.GroundTruth(torch.empty(2, 2000, 4), torch.empty(2, 2000).bool(), [])
+        anchors, usable = torch.empty(2, 243_000, 4), torch.empty(2, 243_000).bool()
+        targets.assign(MaxIoUAssigner(0.7, 0.3), anchors, usable, truth)
+        bits, numbers = torch.empty(2000, 800, 152, dtype=torch.uint8), torch.empty(256).long()
+        targets._crop_bits(bits, 1216, numbers, torch.empty(256, 4), targets.Pooling((28, 28)))
+    assert 1e8 < largest.size < 6e8
 
 
 def test_the_sampler_draws_from_mmdets_distribution():

@@ -19,8 +19,8 @@ def use_fast_types(model: dict[str, Any]) -> None:
     The model takes the same weights and computes the same things. Other types stay as they are,
     and so do the parts of an RoI head that we do not know, which may rely on mmdet's own.
     """
-    parts = [model.get(name) for name in ("neck", "rpn_head", "decode_head")]
-    if _name(roi_head := model.get("roi_head")).removeprefix("Fast") in _ROI_HEADS:
+    parts = [model[name] for name in ("neck", "rpn_head", "decode_head") if name in model]
+    if _name(roi_head := model.get("roi_head", {})).removeprefix("Fast") in _ROI_HEADS:
         parts += [roi_head, *roi_head.values()]
     for part in parts:
         for settings in part if isinstance(part, list | tuple) else [part]:

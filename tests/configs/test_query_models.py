@@ -41,6 +41,16 @@ def test_mask2former_finds_upstreams_instances(monkeypatch):
     assert_same_loss(models)
 
 
+def test_mask2former_draws_no_mask_whose_class_is_below_the_threshold():
+    models = pair("mask2former_swin_t_coco")
+    every = models.predict(models.ours).pred_instances
+    models.ours.test_cfg["score_thr"] = lowest = every.scores[5].item()
+    found = models.predict(models.ours).pred_instances
+    assert torch.equal(found.scores[found.scores >= lowest], every.scores[every.scores >= lowest])
+    models.ours.test_cfg["score_thr"] = 1.0
+    assert models.predict(models.ours).pred_instances.masks.shape == (0, 120, 160)
+
+
 def test_mask2former_gives_upstreams_label_map():
     models = pair("mask2former_swin_t_ade20k")
     assert_close(*(models.predict(m).seg_logits.data for m in (models.ours, models.upstream)))

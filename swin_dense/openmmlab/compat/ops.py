@@ -60,6 +60,10 @@ def provide_mmcv_ops() -> None:
         else:
             raise
         sys.modules[_EXTENSION] = _StandIn()
+        # If this module was imported without the ops, it lacks a name that mmdet imports from it.
+        if transformer := sys.modules.get("mmcv.cnn.bricks.transformer"):
+            layer = importlib.import_module("mmcv.ops").MultiScaleDeformableAttention
+            vars(transformer)["MultiScaleDeformableAttention"] = layer
 
 
 @repair

@@ -127,8 +127,8 @@ class FastRPNHead(RPNHead):
         losses = self._losses(x, outputs, batch_data_samples)
         metas = [sample.metainfo for sample in batch_data_samples]
         with torch.no_grad():
-            outputs = outputs or self(x)
-            return losses, self.predict_by_feat(*outputs, batch_img_metas=metas, cfg=proposal_cfg)
+            logits, deltas = outputs or self(x)
+            return losses, self.predict_by_feat(logits, deltas, None, metas, proposal_cfg)
 
     def _losses(
         self, x: Sequence[Tensor], outputs: tuple | None, batch: list[DetDataSample]
@@ -202,7 +202,7 @@ class FastRPNHead(RPNHead):
         with_nms: bool = True,
     ) -> list[InstanceData]:
         cfg = self.test_cfg if cfg is None else cfg
-        settings = dict(cfg["nms"] or {}, split_thr=None)  # which changes no result
+        settings: dict[str, Any] = dict(cfg["nms"] or {}, split_thr=None)  # which changes no result
         overlap = settings.pop("iou_threshold", 1)
         plain_nms = settings == dict(type="nms", split_thr=None) and overlap < 1
         if rescale or not (plain_nms and self._has_plain_anchors()):

@@ -105,8 +105,8 @@ def draw_samples(
     assigner: Any, sampler: Any, boxes: Tensor, usable: Tensor, truth: GroundTruth
 ) -> Samples:
     """Assigns the usable ones of (images, n, 4) boxes to objects, and draws at random from them."""
-    objects, *kinds = assign(assigner, boxes, usable, truth)
-    kinds = torch.stack(kinds)  # positive and negative
+    objects, positive, negative = assign(assigner, boxes, usable, truth)
+    kinds = torch.stack([positive, negative])
     if sampler.add_gt_as_proposals:
         own = torch.arange(truth.real.shape[1], device=boxes.device).expand_as(truth.real)
         boxes, objects = torch.cat([truth.boxes, boxes], dim=1), torch.cat([own, objects], dim=1)

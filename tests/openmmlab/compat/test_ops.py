@@ -3,6 +3,7 @@
 import copy
 import inspect
 import math
+import subprocess
 import sys
 from unittest import mock
 
@@ -177,11 +178,16 @@ def test_dino_gives_float32_boxes_and_scores_under_autocast():
 
     torch.manual_seed(0)
     with DefaultScope.overwrite_default_scope("mmdet"):
-        head = DeformableDETRHead(num_classes=3, embed_dims=8, num_pred_layer=1)
+        head = DeformableDETRHead(3, 8, num_pred_layer=1, loss_cls=dict(type="FocalLoss"))
     states, references = torch.randn(1, 2, 5, 8).bfloat16(), [torch.rand(2, 5, 4)]
     with torch.autocast("cpu", torch.bfloat16):
         outputs = head(states, references)
     assert all(map(torch.equal, outputs, head(states.float(), references)))
+
+
+def test_mmcvs_transformer_may_be_imported_first():
+    code = "import mmcv.cnn.bricks.transformer, swin_dense.openmmlab, mmdet.models"
+    subprocess.run([sys.executable, "-W", "ignore", "-c", code], check=True)
 
 
 def query_matching():

@@ -1,7 +1,7 @@
 """What torch is doing with a model just now, and which form of a layer suits its device."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # 2.7
 _is_transformed = getattr(torch._C, "_are_functorch_transforms_active", lambda: False)
 # A shortcut alone: it is several times quicker than entering autocast, or asking it.
 _may_autocast = getattr(torch._C, "_is_any_autocast_enabled", lambda: True)
-_cpu_is_accelerator = False
 
 
 def is_recording() -> bool:
@@ -48,24 +47,13 @@ def on_accelerator(x: Tensor) -> bool:
 
     That includes `meta`, so that what a GPU would do can be counted without one.
     """
-    return _cpu_is_accelerator or not x.is_cpu
+    return not x.is_cpu
 
 
 def suits_cpu_form(x: Tensor) -> bool:
     """Whether a form tuned for the CPU's caches may run, which may also read tensors' values."""
     # Fake tensors, which have shapes alone, are of a subclass.
     return not (is_recording() or on_accelerator(x)) and type(x) in (Tensor, nn.Parameter)
-
-
-@contextmanager
-def cpu_as_accelerator() -> Iterator[None]:
-    """Makes CPU tensors take an accelerator's forms, so that their values can be tested."""
-    global _cpu_is_accelerator
-    before, _cpu_is_accelerator = _cpu_is_accelerator, True
-    try:
-        yield
-    finally:
-        _cpu_is_accelerator = before
 
 
 def _may_autocast_on(x: Tensor) -> bool:

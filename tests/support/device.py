@@ -60,6 +60,7 @@ _WIDEST = set(
 class Counts:
     launches: Counter = field(default_factory=Counter)  # by operator
     waits: Counter = field(default_factory=Counter)  # by "file:line cause"
+    doubles: Counter = field(default_factory=Counter)  # operators on float64, which MPS lacks
 
 
 _open_counts = []
@@ -288,6 +289,9 @@ def _compute(op, *args, **kwargs):
     _apply_cuda_rules(name, args, kwargs, originals.values())
     if not name.startswith("empty"):
         _count_launch(name)
+    if any(x.dtype == torch.float64 and _is_on_device(x) for x in originals.values()):
+        for counts in _open_counts:
+            counts.doubles[name] += 1
     if "device" in kwargs:
         host_kwargs["device"] = torch.device("cpu")
     # A number that torch wrapped as a tensor arrives as a number, which needs another overload.

@@ -56,7 +56,7 @@ def test_resumes_tests_and_predicts_as_on_the_cpu(tiny_config, few_shapes, tmp_p
         run = swin_dense.train(
             tiny_config(name), work_dir=device, device=DEVICE, resume=True, **settings
         )
-    assert counts.launches["_fused_adamw_"]
+    assert counts.launches["_fused_adamw_"] and not counts.doubles
     expected, found = (first_moments(folder / "iter_2.pth") for folder in (cpu, device))
     assert (found - expected).norm() < 1e-3 * expected.norm()
 

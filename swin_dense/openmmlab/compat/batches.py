@@ -39,11 +39,10 @@ def pin_labels_with_their_images() -> None:
     """Without this, a loader's `pin_memory` skips data samples, so their upload cannot overlap."""
 
     def pin_memory(self: BaseDataElement) -> BaseDataElement:
-        pinned = self.new()
-        for name, value in self.items():
+        for name, value in list(self.items()):
             if hasattr(value, "pin_memory"):
-                setattr(pinned, name, value.pin_memory())
-        return pinned
+                setattr(self, name, value.pin_memory())  # in place, as the loader owns the sample
+        return self
 
     if not hasattr(BaseDataElement, "pin_memory"):
         BaseDataElement.pin_memory = pin_memory  # type: ignore[attr-defined]

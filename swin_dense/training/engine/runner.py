@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from mmengine.dist import barrier, master_only
+from mmengine.dist import barrier, is_distributed, master_only
 from mmengine.hooks import EarlyStoppingHook, EMAHook, LoggerHook
 from mmengine.model import MMDistributedDataParallel, revert_sync_batchnorm
 from mmengine.runner import Runner
@@ -90,8 +90,10 @@ class DenseRunner(Runner):
             backbone.pop("pretrained", None)
             backbone["init_cfg"] = None
         cfg = kwargs.get("cfg") or {}
+        # The process group decides, so that no config can make ranks train apart in silence.
+        kwargs["launcher"] = "pytorch" if is_distributed() else "none"
         device = cfg.get("device")
-        if device and kwargs.get("launcher", "none") != "none":
+        if device and is_distributed():
             device = torch.device(device).type  # the config may name rank 0's GPU
         self.device = choose_device(device)
         precision = choose_precision(cfg.get("amp") or "off", self.device)

@@ -242,9 +242,8 @@ class Stepper:
 
 def _can_fuse(optimizer: Optimizer, device: torch.device) -> bool:
     """Not SGD, whose fused form leaves its momentum uninitialised if the first step is skipped."""
-    has_kernel = device.type == "cuda" or (
-        device.type not in ("mps", "xpu") and torch.__version__ >= "2.4"
-    )
+    # Older kernels refuse the strides of a 1x1 convolution's channels-last gradient.
+    has_kernel = torch.__version__ >= "2.6" and device.type not in ("mps", "xpu")
     declined = optimizer.defaults.get("fused") is False or optimizer.defaults.get("foreach")
     return type(optimizer) in (Adam, AdamW) and has_kernel and not declined
 

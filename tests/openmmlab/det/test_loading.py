@@ -10,6 +10,7 @@ import torch
 from mmdet.structures.mask import BitmapMasks
 from mmengine.registry import DATASETS, DefaultScope
 from PIL import Image
+from torch.utils.data._utils.pin_memory import pin_memory
 
 from swin_dense.config.files import load_config
 from swin_dense.images import rle
@@ -81,3 +82,12 @@ def test_a_box_among_outlines_has_an_empty_mask_also_in_tiles(dataset, tmp_path)
     for settings in (whole, tiles):
         objects = DATASETS.build(settings)[0]["data_samples"].gt_instances
         assert (objects.masks.areas > 0).tolist() == [True, True, False]
+
+
+def test_a_loader_pins_the_labels_too(dataset, monkeypatch):
+    """Pinning needs CUDA, so a change of dtype stands for it."""
+    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.double)
+    batch = pin_memory([DATASETS.build(dict(dataset, pipeline=[*LOAD, PACK]))[0]])
+    objects = batch[0]["data_samples"].gt_instances
+    tensors = batch[0]["inputs"], objects.labels, objects.bboxes.tensor
+    assert {tensor.dtype for tensor in tensors} == {torch.float64} and len(objects.masks) == 3

@@ -96,7 +96,7 @@ def test_two_ranks_stop_together_and_log_once(tmp_path):
     def work(rank, port):
         place = dict(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=2, MASTER_PORT=port)
         os.environ.update({k: str(v) for k, v in place.items()}, MASTER_ADDR="127.0.0.1")
-        cfg = patient(tmp_path, 2, launcher="pytorch", log_to=["tensorboard"])
+        cfg = patient(tmp_path, 2, log_to=["tensorboard"])
         addons.use_ema(cfg)
         with join_process_group("pytorch"):
             assert run(cfg).iter == 8

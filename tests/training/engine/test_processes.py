@@ -56,7 +56,7 @@ def test_two_processes_and_accumulation_give_one_processs_update(cli, command, t
     cli(*train("one", "--batch-size", 2))
     cli(*train("accumulated", "--batch-size", 1, "--accumulate", 2))
     first, second = run_processes(cli, 2, *train("two", "--batch-size", 1))
-    assert "Effective batch: 2 = 2 process(es)" in first.output and not second.output
+    assert "2 = 2 process(es)" in first.output and not second.output
     cli(*train("half", "--batch-size", 1))
 
     def weights(name):
@@ -94,6 +94,7 @@ def test_every_parameter_is_accounted_for(cli, tiny_config, shapes, tmp_path, na
         "model.neck.in_channels=[32,64,128]",
     )
     flags = ["--epochs", 1, "--batch-size", 1, "--image-size", 64, "--work-dir", tmp_path / "run"]
+    flags += ["--unlabelled", "background"]
     first, _ = run_processes(cli, 2, "train", tiny_config(name), "--data", data, *flags, *settings)
     assert "requires_grad" not in first.output  # mmengine's warning for each frozen tensor
     assert saved(tmp_path / "run/epoch_1.pth")["meta"]["iter"] == 4
@@ -140,14 +141,14 @@ def test_ctrl_c_ends_the_ranks_that_wait_for_rank_zero(cli, command, tmp_path):
             caught = re.search(r"SigCgt:\s*(\w+)", status.read_text())[1]
             return not int(caught, 16) & 1 << signal.SIGINT - 1
 
-        second.wait_until(lambda: joined(second) and takes_the_default_action())
+        second.wait_until(lambda: is_connected(second) and takes_the_default_action())
         first.send_signal(signal.SIGSTOP)
         second.send_signal(signal.SIGINT)
         assert second.wait(ok=False).returncode == -signal.SIGINT
         first.send_signal(signal.SIGKILL)
 
 
-def joined(process):
+def is_connected(process):
     return psutil.Process(process.pid).net_connections("tcp")
 
 

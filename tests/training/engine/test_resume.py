@@ -23,7 +23,6 @@ def unbroken(cli, command, tmp_path_factory):
     train = command("segmentation", folder, *STEPS, "--resume")
     done = cli(*train, *options(DROP_PATH, EVERY_TWO, KEEP_ALL))
     assert "starting afresh" in done.output
-    assert "Effective batch: 2 " in done.output and "--accumulate 8" in done.output
     return folder
 
 

@@ -4,8 +4,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from swin_dense import SwinDense
+from swin_dense.backbone.fast import Settings
 from swin_dense.backbone.fast.accelerator import Norm
-from swin_dense.backbone.fast.settings import Settings
 from swin_dense.backbone.kernels import window_attention
 from tests.backbone.kernels.oracle import (
     TOLERANCE,

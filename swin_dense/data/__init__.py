@@ -23,7 +23,3 @@ __all__ = [
     "prepare",
     "read_label_map",
 ]
-
-
-def small_objects_warning(*_: object) -> None:  # TRANSITIONAL
-    return None

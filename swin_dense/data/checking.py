@@ -6,6 +6,7 @@ import tempfile
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -168,14 +169,18 @@ def _table(dataset: Dataset, counts: list[SplitCounts]) -> list[str]:
     elif dataset.task != CLASSIFICATION:
         rows.append(["images that show"])
     rows += [[f"  {name}", *(f"{c.per_class[name]:,}" for c in counts)] for name in dataset.classes]
-    first = max(_width(row[0]) for row in rows)
-    other = max((len(cell) for row in rows for cell in row[1:]), default=0) + 3
-    return [
-        (
-            row[0] + " " * (first - _width(row[0])) + "".join(c.rjust(other) for c in row[1:])
-        ).rstrip()
-        for row in rows
-    ]
+    return text_table(rows)
+
+
+def text_table(rows: list[list[str]]) -> list[str]:
+    """Lines with the first column on the left and the others on the right. Rows may be short."""
+    widths = [max(map(_width, column)) for column in zip_longest(*rows, fillvalue="")]
+    lines = []
+    for row in rows:
+        gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=False)]
+        others = "".join(f"   {gap}{cell}" for gap, cell in zip(gaps[1:], row[1:], strict=True))
+        lines.append("".join([*row[:1], *gaps[:1], others]).rstrip())
+    return lines
 
 
 def _empty(samples: list[Sample]) -> str:

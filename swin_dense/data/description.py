@@ -157,10 +157,6 @@ def count_classes(samples: list[Sample]) -> Counter[str]:
     return Counter(name for sample in samples for name in sample.class_names())
 
 
-def most_objects(samples: list[Sample]) -> int:
-    return max((sum(not each.crowd for each in sample.instances) for sample in samples), default=0)
-
-
 def check_class_count(count: int, task: str, source: object) -> None:
     if count > MAX_CLASSES[task]:
         raise DataError(

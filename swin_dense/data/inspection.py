@@ -312,8 +312,3 @@ def _validate(
     if classes is not None:
         match_classes(dataset, classes, problems)
     class_checks.check_coverage(dataset, problems)
-
-
-def inspect_dataset(folder, **choices):  # type: ignore  # TRANSITIONAL
-    found = inspect_datasets([folder.root], folder.scratch, **choices)
-    return found.dataset, found.problems

@@ -65,12 +65,6 @@ class Prepared:
     fingerprint: str  # of the images and labels, wherever they lie
     problems: list[Problem]  # warnings and notes
 
-    # TRANSITIONAL
-    mean = property(lambda self: self.statistics.mean)
-    std = property(lambda self: self.statistics.std)
-    class_counts = property(lambda self: self.statistics.class_counts)
-    sizes = None
-
 
 @paused_collector()
 def prepare(
@@ -85,7 +79,6 @@ def prepare(
     splits: Sequence[str] | None = None,
     earlier: Split | None = None,
     stuff_classes: int | None = COCO_STUFF_CLASSES,
-    legacy: bool = False,  # TRANSITIONAL
 ) -> Prepared:
     """Check and merge datasets, then write `SPLIT.json` to `out_dir`.
 

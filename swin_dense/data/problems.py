@@ -24,7 +24,6 @@ class Kind:
 class Problem(Kind):
     """All cases of one kind."""
 
-    option = None  # TRANSITIONAL
     count: int = 1
     examples: list[str] = field(default_factory=list)
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from ..errors import DataError
 from ..messages import option
 from .description import DETECTION, TRAIN, VAL, Dataset, Sample
+from .layout import is_many
 from .problems import NOTE, WARNING, Kind, Problems, listing
 from .split_record import Split
 
@@ -77,7 +78,7 @@ def _refuse_many(dataset: Dataset, doubtful: list[Sample], samples: list[Sample]
     """Many is at least 3 images, and over a fifth of all or over half of one split."""
     sizes, counts = (Counter(sample.split for sample in each) for each in (samples, doubtful))
     in_one = any(count >= _LEAST_IMAGES and count > sizes[n] / 2 for n, count in counts.items())
-    if in_one or (len(doubtful) >= _LEAST_IMAGES and len(doubtful) > len(samples) / 5):
+    if in_one or is_many(len(doubtful), len(samples)):
         command = dataset.location.command
         raise DataError(
             f"{len(doubtful):,} of the {len(samples):,} images in {dataset.root} have no labels: "

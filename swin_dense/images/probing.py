@@ -88,7 +88,7 @@ def _probe_ordinary(path: Path, max_pixels: int, thorough: bool, digest: str) ->
             orientation = orientation_of(image) if image.info.keys() & _ORIENTED_BY else 1
             if thorough or not _ends_as_jpeg(image):
                 # Every coefficient is read, at down to an eighth of the size.
-                _, box = image.draft(None, (2 * SOURCE_SIDE,) * 2) or (None, None)
+                _, box = image.draft(None, (SOURCE_SIDE * 3 // 2,) * 2) or (None, None)
                 small = turn_pixels(np.asarray(shrink(image, box)), orientation)
                 appearance = Appearance.of_shrunk(Image.fromarray(small), min(width, height))
         elif image.format == "PNG" and not thorough and not is_deep_png(path):

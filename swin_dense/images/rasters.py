@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
-from importlib.util import find_spec
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataError, InstallationError
-from ..messages import option, require_extra
+from ..installation import require_packages
+from ..messages import option
 from . import MAX_PIXELS, match_channels
 from .nodata import fill_hidden, is_transparency, split_nodata
 from .reading import is_tiff, naming_faults
@@ -110,8 +110,6 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _needs_rasterio(path: Path) -> bool:
-    if find_spec("tifffile") is None:
-        return False  # `read_image` gives the remedy
     import tifffile
 
     with tifffile.TiffFile(path) as tiff:
@@ -127,9 +125,7 @@ def _needs_rasterio(path: Path) -> bool:
 @cache  # so that it warns once
 def _has_rasterio() -> bool:
     try:
-        require_extra(
-            "geo", "Keeping a TIFF's place on the map, or reading a huge one,", "rasterio"
-        )
+        require_packages("Keeping a TIFF's place on the map, or reading a huge one,", "rasterio")
     except InstallationError as error:
         _log.warning(error)
         return False

@@ -200,6 +200,28 @@ def test_a_test_scores_all_that_the_model_has_not_learned(tmp_path):
         prepared(learned, splits=["val"], earlier=stored(first))
 
 
+def test_the_commands_hand_the_split_on(cli, tiny_config, tmp_path):
+    def used(work_dir, side):
+        file = max(work_dir.glob(f"prepared/*/{side}.json"), key=lambda each: each.stat().st_mtime)
+        return {Path(each["file_name"]).stem[1:] for each in json.loads(file.read_text())["images"]}
+
+    first, second, tested = (tmp_path / name for name in ("first", "second", "tested"))
+    old, new = (
+        yolo(tmp_path / "old", photos(range(8))),
+        yolo(tmp_path / "new", photos(range(20, 26))),
+    )
+    train = ["train", tiny_config("faster_rcnn_swin_t_coco"), "--iters", 1, "--image-size", 64]
+    cli(*train, "--data", old, "--work-dir", first)
+    renamed = yolo(tmp_path / "renamed", {f"x{n}.jpg": scene(n) for n in range(16)})
+    shutil.rmtree(old)
+    cli(*train, "--data", renamed, "--data", new, "--load-from", first, "--work-dir", second)
+    assert used(first, "train") < used(second, "train") and used(first, "val") < used(second, "val")
+    checkpoint = shutil.copy(next(second.glob("*.pth")), tmp_path)
+    done = cli("test", checkpoint, "--data", renamed, "--work-dir", tested)
+    assert used(tested, "val") == used(second, "val") & set(map(str, range(16)))
+    assert "was trained on them" in done.output
+
+
 @pytest.mark.parametrize(
     "damaged", [None, [], {"train": 3}, {"train": [1, "a | 0x0", "a | 1x1 z"], "test": ["a | 1x1"]}]
 )

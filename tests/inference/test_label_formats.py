@@ -6,14 +6,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import supervision as sv
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
+from PIL.PngImagePlugin import PngInfo
 from pycocotools.coco import COCO
 
 import swin_dense
 from swin_dense import Predictor
 from swin_dense.data import prepare
+from swin_dense.errors import DataError
 from swin_dense.images import rle
 from swin_dense.images.outlines import editable_outline, exact_outline, single_ring
 from tests.inference.perfect import CLASSES, scene, write_video
@@ -51,7 +54,7 @@ def iou(a, b):
 def training_objects():
     """Image name -> [(class, box, mask)], as training gets them."""
     objects = {}
-    for split in prepare("out", "detection", "prepared").splits.values():
+    for split in prepare(["out"], "detection", "prepared", splits=["train"]).splits.values():
         coco = COCO(split.file)
         for number, image in coco.imgs.items():
             objects[Path(image["file_name"]).stem] = [
@@ -121,6 +124,66 @@ def test_a_segmentor_and_a_video_give_masks_and_a_class_list(predict, perfect, p
     assert [p.message for p in checked.problems if p.severity == "error"] == []
     assert sum(split.images for split in checked.splits.values()) == 6
     assert np.array_equal(Image.open("out/labels/a_1.png"), scene()[..., 1] // 100)
+
+
+def correct(kind, name):
+    """Change one image's labels, and save every label file again as a tool would."""
+    if kind == "yolo":
+        file = Path(f"out/labels/train/{name}.txt")
+        file.write_text(file.read_text().split("\n", 1)[1])
+    elif kind == "masks":
+        with Image.open(file := f"out/labels/{name}.png") as mask:
+            mask.putpixel((0, 0), 1)
+            (text := PngInfo()).add_text("model_labelled", mask.info["model_labelled"])
+            mask.save(file, pnginfo=text)
+    for file in Path("out").glob({"coco": "annotations/*", "labelme": "*/*.json"}.get(kind, "no")):
+        content = json.loads(file.read_text(), parse_int=float if kind == "labelme" else int)
+        if kind == "coco" or file.stem == name:
+            del content["annotations" if kind == "coco" else "shapes"][0]
+        file.write_text(json.dumps(content, indent=2))
+
+
+@pytest.mark.parametrize("kind", [*FORMATS, "masks"])
+def test_only_corrected_labels_reach_val(predict, perfect, photos, kind):
+    task = perfect.task = "segmentation" if kind == "masks" else "detection"
+    predict("in", "--save-labels", kind.replace("masks", "coco"))
+    with pytest.raises(DataError, match="unedited labels are never used for validation"):
+        prepare(["out"], task, "prepared")
+    correct(kind, "a_1")
+    data = prepare(["out"], task, "prepared")
+    assert [Path(file).stem for file in data.split.files("val")] == ["a_1"]
+    assert len(data.split.files("train")) == 3
+
+
+def test_yolo_names_each_image_once(predict, photos):
+    predict("in", "--save-labels", "yolo")
+    settings = yaml.safe_load(Path("out/data.yaml").read_text())
+    assert settings == dict(train="images/train", names=dict(enumerate(CLASSES)))
+
+
+@pytest.mark.parametrize("kind", ["masks", "boxes", "segmentation"])
+def test_label_studio_accepts_the_tasks_and_they_read_back(predict, perfect, photos, kind):
+    from label_studio_sdk.label_interface import LabelInterface
+
+    perfect.with_masks = kind == "masks"
+    perfect.task = "segmentation" if kind == "segmentation" else "detection"
+    predict("in", "--save-labels", "label-studio")
+    interface = LabelInterface(Path("out/label_config.xml").read_text())
+    interface.validate()
+    tasks = json.loads(Path("out/tasks.json").read_text())
+    for task in tasks:
+        (prediction,) = task.pop("predictions")
+        assert interface.validate_task(task)
+        assert interface.validate_prediction(prediction, return_errors=True) == []
+        assert Path(task["data"]["image"].partition("?d=")[2]).is_file()
+        task["annotations"] = [dict(result=prediction["result"])]  # submitted as it is
+    Path("out/tasks.json").write_text(json.dumps(tasks))
+    if kind != "segmentation":
+        found = Predictor("perfect", score_thr=0.3)(scene())
+        for index, (name, box, mask) in enumerate(objects := training_objects()["a_1"]):
+            assert name == found.names[index] and abs(box - found.boxes[index]).max() <= 1
+            assert mask is None or iou(mask, found.mask(index)) >= 0.98
+        assert len(objects) == 3 and "val" not in swin_dense.check("out").splits
 
 
 def test_a_dataset_inside_the_input_folder_is_not_an_input(predict, photos):

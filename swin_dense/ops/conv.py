@@ -1,13 +1,11 @@
 """Convolutions that keep a map's size, in the CPU's best forms. Results are channels-last."""
 
-from collections.abc import Sequence
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .linear import in_float32_on_cpu, linear
-from .winograd import empty_map, tiles_along, winograd_conv3x3
+from .winograd import tiles_along, winograd_conv3x3
 
 # Below these, transforming the tiles or the weights costs more than Winograd's form saves.
 _MIN_CHANNELS = 96
@@ -25,15 +23,6 @@ def same_size_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
             return winograd_conv3x3(x, weight, bias)
     x = x.contiguous(memory_format=torch.channels_last)
     return F.conv2d(x, weight, bias, padding=kernel // 2)
-
-
-def resize(x: Tensor, size: Sequence[int], align_corners: bool) -> Tensor:
-    """Bilinear `F.interpolate`. On the CPU, most of its time would go to touching new memory."""
-    if not in_float32_on_cpu(x) or (x.requires_grad and torch.is_grad_enabled()):
-        return F.interpolate(x, tuple(size), mode="bilinear", align_corners=align_corners)
-    out = empty_map(len(x), *size, x.shape[1]).permute(0, 3, 1, 2)
-    x = x.contiguous(memory_format=torch.channels_last)
-    return torch.ops.aten.upsample_bilinear2d.out(x, list(size), align_corners, out=out)
 
 
 def _sources(size: int, new_size: int, align_corners: bool, like: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,16 +13,15 @@ from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from .matmul import suits_onednn
 
 TILE = 4
-_ALIGNMENT = 64  # bytes in a cache line
 _SPAN = TILE + 2  # the side of an input tile
 _POINTS = _SPAN**2
 _BAND_TILES = 256
@@ -68,17 +67,6 @@ _OUTPUT_GRADIENT = _OUTPUT.T
 _Mixer = Callable[[Tensor], Tensor]
 _kept_mixers = WeakTensorKeyDictionary()
 _Terms = tuple[Tensor, Tensor, Tensor]  # each term's row and weight, and each sum's first term
-
-
-def empty_map(*shape: int) -> Tensor:
-    """`torch.empty` in float32 on the CPU, for a large map.
-
-    NumPy asks Linux for huge pages and torch does not. Touching 64 MB for the first time takes
-    2 ms with them, and 20 ms without.
-    """
-    padded = torch.from_numpy(np.empty(math.prod(shape) + _ALIGNMENT // 4, np.float32))
-    first = -padded.data_ptr() % _ALIGNMENT // 4
-    return padded[first : first + math.prod(shape)].view(shape).detach()
 
 
 def tiles_along(pixels: int) -> int:
@@ -149,8 +137,7 @@ def _points(matrix: Tensor, x: Tensor, images: slice, rows: slice) -> Tensor:
 def _mixer(weight: Tensor, bias: Tensor | None) -> _Mixer:
     """The function that takes the points of input tiles to those of output tiles."""
     c_out, c_in = weight.shape[:2]
-    kernel = empty_map(_POINTS, c_out, c_in)
-    torch.mm(_KERNEL, weight.reshape(-1, 9).T, out=kernel.flatten(1))
+    kernel = (_KERNEL @ weight.reshape(-1, 9).T).view(_POINTS, c_out, c_in)
     biases = kernel.new_zeros(_POINTS, c_out)
     if bias is not None:
         biases[_SPAN + 1] = bias  # the point (1, 1) adds to every pixel of its tile
@@ -188,7 +175,7 @@ def _kept_mixer(weight: Tensor, bias: Tensor | None) -> _Mixer:
 
 def _convolve(x: Tensor, mix: _Mixer, c_out: int) -> Tensor:
     """NHWC in, NHWC out."""
-    out = empty_map(*x.shape[:3], c_out)
+    out = x.new_empty(*x.shape[:3], c_out)
     for images, rows in _bands(x):
         points, target = mix(_points(_INPUT, x, images, rows)), out[images, rows]
         pixels = _sums(_terms_to_pixels(target.shape[:3]), points.reshape(-1, c_out))
@@ -201,8 +188,8 @@ def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
     narrow = min(c_in, c_out) < _MIN_CHANNELS_FOR_GRADIENT
     if narrow or x.shape[1] * x.shape[2] < _MIN_PIXELS_FOR_GRADIENT:
         x, grad = x.permute(0, 3, 1, 2), grad.permute(0, 3, 1, 2)
-        return torch.nn.grad.conv2d_weight(x, (c_out, c_in, 3, 3), grad, padding=1)
-    total = empty_map(_POINTS, c_out, c_in).zero_()
+        return conv2d_weight(x, (c_out, c_in, 3, 3), grad, padding=1)
+    total = x.new_zeros(_POINTS, c_out, c_in)
     for images, rows in _bands(x):
         points = _points(_INPUT, x, images, rows)
         grad_points = _points(_OUTPUT_GRADIENT, grad, images, rows)

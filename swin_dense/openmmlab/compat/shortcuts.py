@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from ...ops.conv import resize
 from ...ops.modes import is_recording
 from . import repair
 from .ops import has_compiled_ops
@@ -61,11 +60,9 @@ def resize_logits_only_to_another_size() -> None:
     upstream = module.resize
 
     @wraps(upstream)
-    def resize_logits(
-        logits: Tensor, *, size: Any, mode: str, align_corners: bool, **rest: Any
-    ) -> Tensor:
-        if is_recording() or mode != "bilinear":
-            return upstream(logits, size=size, mode=mode, align_corners=align_corners, **rest)
-        return logits if logits.shape[2:] == tuple(size) else resize(logits, size, align_corners)
+    def resize(logits: Tensor, size: Any, **options: Any) -> Tensor:
+        if not is_recording() and logits.shape[2:] == tuple(size):
+            return logits
+        return upstream(logits, size, **options)
 
-    vars(module)["resize"] = resize_logits
+    vars(module)["resize"] = resize

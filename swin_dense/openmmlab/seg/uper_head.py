@@ -12,7 +12,7 @@ from mmseg.models.decode_heads import UPerHead
 from torch import Tensor, nn
 from torch.nn.modules.utils import _pair
 
-from ...ops.conv import conv3x3_of_upsampled, resize, same_size_conv
+from ...ops.conv import conv3x3_of_upsampled, same_size_conv
 from ...ops.linear import in_float32_on_cpu
 from ...ops.modes import is_recording, suits_cpu_form
 from ..conv import FAST_CONV, FastConv2d
@@ -89,14 +89,8 @@ class FastUPerHead(UPerHead):
             levels.insert(0, _run(self.fpn_convs[index], top_down))
         return self._fuse(self.fpn_bottleneck, levels[0], levels[1:])
 
-    def predict_by_feat(self, seg_logits: Tensor, batch_img_metas: list[dict]) -> Tensor:
-        meta = batch_img_metas[0]
-        is_window = isinstance(meta["img_shape"], torch.Size)  # how mmseg marks a sliding window
-        size = meta["img_shape"] if is_window else meta.get("pad_shape", meta["img_shape"])
-        return self._resized(seg_logits, size[:2])
-
     def _resized(self, x: Tensor, size: Sequence[int]) -> Tensor:
-        return resize(x, size, self.align_corners)
+        return F.interpolate(x, tuple(size), mode="bilinear", align_corners=self.align_corners)
 
     def _fuse(self, block: ConvModule, first: Tensor, others: list[Tensor]) -> Tensor:
         """`block` of the concatenation of `first` and the others, upsampled to its size."""

@@ -89,11 +89,11 @@ def test_another_device_gives_the_same_without_the_pooling_that_mps_refuses():
     assert counts.launches and not any("adaptive" in name for name in counts.launches)
 
 
-@pytest.mark.parametrize("meta", [{}, dict(pad_shape=(50, 70)), dict(img_shape=torch.Size([9, 9]))])
-def test_predictions_have_mmsegs_size_and_values(meta):
-    metas, maps = [dict(img_shape=(41, 63)) | meta], pyramid(2, 20, 27)
+def test_prediction_fuses_a_few_channels_at_a_time(monkeypatch):
+    monkeypatch.setattr("swin_dense.openmmlab.seg.uper_head._CHANNELS_AT_ONCE", 3)
+    maps = pyramid(2, 20, 27)
     with torch.no_grad():
-        assert_close(*(head.eval().predict(maps, metas, None) for head in heads()))
+        assert_close(*(head.eval()(maps) for head in heads()))
 
 
 def test_runs_under_autocast():

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from swin_dense import SwinDense
-from swin_dense.backbone.fast.cpu_plan import CACHED_PLANS, window_plan
+from swin_dense.backbone.fast.cpu_attention import CACHED_PLANS, plan_tiles
 from swin_dense.errors import ConfigError
 from tests.backbone.nets import assert_same, images, outputs_and_gradients, slim
 from tests.support.command import run_python
@@ -79,13 +79,13 @@ def test_freezing_is_reported_in_one_line(caplog):
 
 
 def test_plans_are_bounded_and_survive_inference_mode():
-    window_plan.cache_clear()
+    plan_tiles.cache_clear()
     net, x = slim(depths=(2,)), images(1, 37, 45)
     with torch.inference_mode():
         for width in range(CACHED_PLANS):
             net(images(1, 4, 4 * width + 1))
         net(x)
-    assert window_plan.cache_info().currsize == CACHED_PLANS
+    assert plan_tiles.cache_info().currsize == CACHED_PLANS
     expected = outputs_and_gradients(slim("reference", depths=(2,)), x)
     assert_same(outputs_and_gradients(copy.deepcopy(net), x), expected)
 

@@ -95,10 +95,9 @@ class TiledAttention:
     def __call__(self, qkv: Tensor, tile: Tile) -> tuple[Tensor, Backward]:
         """(tokens, 3C) -> (tokens, C), and a function from its gradient to that of `qkv`."""
         q, k, v = self._to_windows(qkv, tile, self.qkv.bias, parts=3)
-        by_window = len(tile.mask_kinds), self.settings.heads
         scale, scales = self.settings.scale, self.logit_scales.parameter
         if scales is not None:
-            scale, scales = 1.0, scales.repeat(by_window[0])[:, None, None]
+            scale, scales = 1.0, scales.repeat(len(tile.mask_kinds))[:, None, None]
             inverse_q, inverse_k = inverse_length(q), inverse_length(k)
             q, k = (q * (inverse_q * scales)).to(v.dtype), (k * inverse_k).to(v.dtype)
         weights, sums = self._unnormalised_weights(q, k, scale, tile)
@@ -114,18 +113,14 @@ class TiledAttention:
             torch.bmm(weights.mT, grad, out=grad_v)
             if scales is not None:
                 along = _through_unit_length(grad_q, q / scales, inverse_q * scales)
-                self.logit_scales.add(along.view(*by_window, -1).sum((0, 2)))
+                self.logit_scales.add(along.view(len(tile.mask_kinds), -1, q.shape[1]).sum((0, 2)))
                 _through_unit_length(grad_k, k, inverse_k)
-            slots = grads.unflatten(1, by_window).permute(1, 3, 0, 2, 4).flatten(2).flatten(0, 1)
+            slots = self._to_slots(grads)
             if tile.padding is not None:
                 self.qkv.grad_bias.add(slots.index_select(0, tile.padding).sum(0))
             return _to_tokens(slots, tile)
 
-        out = v.new_empty(by_window[0], v.shape[1], by_window[1], v.shape[2])
-        # The division also puts the heads side by side again.
-        attended, divisors = (weights @ v).unflatten(0, by_window), sums.unflatten(0, by_window)
-        torch.div(attended, divisors, out=out.transpose(1, 2))
-        return _to_tokens(out.flatten(2).flatten(0, 1), tile), backward
+        return _to_tokens(self._to_slots((weights @ v).div_(sums)[None]), tile), backward
 
     def _unnormalised_weights(
         self, q: Tensor, k: Tensor, scale: float, tile: Tile
@@ -150,7 +145,7 @@ class TiledAttention:
                 return weights, sums
             self.needs_softmax = True  # the block's other tiles would probably fail as well
         weights = scores(1.0).softmax(-1, torch.promote_types(q.dtype, torch.float32))
-        return weights.to(q.dtype), q.new_ones(len(q), 1, 1)
+        return weights.to(q.dtype), q.new_ones(())
 
     def _to_windows(self, tokens: Tensor, tile: Tile, filler: Tensor | None, parts: int) -> Tensor:
         """(tokens, parts * C) -> (parts, windows * heads, slots, C / heads)"""
@@ -160,6 +155,11 @@ class TiledAttention:
             tokens.index_copy_(0, tile.padding, filler.expand(len(tile.padding), -1))
         shape = len(tile.mask_kinds), self.settings.window**2, parts, self.settings.heads, -1
         return tokens.view(shape).permute(2, 0, 3, 1, 4).contiguous().flatten(1, 2)
+
+    def _to_slots(self, windows: Tensor) -> Tensor:
+        """(parts, windows * heads, slots, C / heads) -> (windows * slots, parts * C)"""
+        by_slot = windows.unflatten(1, (-1, self.settings.heads)).permute(1, 3, 0, 2, 4)
+        return by_slot.contiguous().flatten(2).flatten(0, 1)
 
     def _add_table_gradient(self, grad_scores: Tensor) -> None:
         if self.table.wanted and self.table.parameter is not None:

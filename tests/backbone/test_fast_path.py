@@ -44,7 +44,7 @@ def taking(form):
 
     with (
         mock.patch.object(block.Block, "_layer_by_layer", only_for_the_reference),
-        mock.patch.object(cpu_block, "_tile_tokens", lambda: FORMS[form]),
+        mock.patch.object(cpu_block, "_tile_tokens", lambda dtype: FORMS[form]),
         mock.patch.object(accelerator, "NARROW", 8),
     ):
         yield DEVICE if form == "accelerator" else "cpu"

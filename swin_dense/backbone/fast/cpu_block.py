@@ -23,7 +23,7 @@ from . import Settings, Weights
 from .cpu_attention import TiledAttention, plan_tiles
 from .cpu_layers import Backward, GradientSum, Linear, Norm
 
-TOKENS_PER_THREAD, MOST_TOKENS = 2048, 16384  # in a tile
+TILE_BYTES = 4096  # of one channel, for each thread: 1,024 tokens in float32
 
 Rows = Tensor | slice
 Saved = list[Tensor | None]
@@ -37,12 +37,12 @@ def cpu_block(
     if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, *weights)):
         return _Differentiable.apply(x, masks, settings, with_cp, *weights)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        attention, mlp, _ = _branches(masks, settings, weights, _tile_tokens())
+        attention, mlp, _ = _branches(masks, settings, weights, _tile_tokens(settings.dtype))
         return mlp.forward(attention.forward(x), in_place=True)
 
 
-def _tile_tokens() -> int:
-    return min(TOKENS_PER_THREAD * torch.get_num_threads(), MOST_TOKENS)
+def _tile_tokens(dtype: torch.dtype) -> int:
+    return TILE_BYTES * torch.get_num_threads() // dtype.itemsize
 
 
 class _Differentiable(torch.autograd.Function):
@@ -50,7 +50,7 @@ class _Differentiable(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, masks: list, settings: Settings, with_cp: bool, *weights: Any
     ) -> Tensor:
-        ctx.masks, ctx.settings, ctx.tile_tokens = masks, settings, _tile_tokens()
+        ctx.masks, ctx.settings, ctx.tile_tokens = masks, settings, _tile_tokens(settings.dtype)
         of_attention: Saved | None = None if with_cp else []
         of_mlp: Saved | None = None if with_cp else []
         with torch.autocast("cpu", enabled=False):

@@ -73,7 +73,7 @@ NAMES = Kind(
     lambda names: names.split(",") if isinstance(names, str) else list(names),
     many=True,
 )
-AUGMENTATIONS = ("vflip",)
+AUGMENTATIONS = ("vflip", "rot90", "rotate", "colour", "copy-paste", "mosaic")
 _AUGMENTATIONS = Kind(
     f"any of {', '.join(AUGMENTATIONS)}",
     lambda names: NAMES.accepts(names) and {*NAMES.convert(names)} <= {*AUGMENTATIONS},
@@ -236,11 +236,17 @@ class TrainOptions(RunOptions):
     )
     freeze: int | None = setting(_STAGES, "N", "do not train the stem and the first N stages")
     dry_run: bool = switch("print the plan and a time estimate, and write nothing")
+    show_dir: Path | None = setting(PATH, "DIR", "in a dry run, draw augmented training samples")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.iters and self.epochs:
             raise ConfigError(f"Give {option('iters')} or {option('epochs')}, not both.")
+        if self.show_dir and not self.dry_run:
+            raise ConfigError(
+                f"{option('show_dir')} draws the samples of a dry run. "
+                f"Add {option('dry_run', True)}, or leave it out."
+            )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,7 +28,7 @@ from ..plan.opening import SPLIT_FILE
 from ..plan.plan import Plan
 from ..plan.planning import plan_training
 from ..plan.testing import config_for_test, open_for_test
-from .dry_run import estimate_time
+from .dry_run import folder_for_samples, rehearse
 from .engine.hooks import ProgressHook
 from .engine.loggers import logging_to_file
 from .engine.runner import DenseRunner
@@ -126,11 +126,12 @@ def _plan_and_announce(
 def _dry_run(
     source: SourceConfig, options: TrainOptions, work_dir: Path, resumed: Resumable | None
 ) -> Run | None:
+    pictures = on_rank_zero(partial(folder_for_samples, options))
     with TemporaryDirectory(prefix="swin-dense-") as scratch:
         plan, cfg = _plan_and_announce(
             source, options, on_rank_zero(partial(Path, scratch)), resumed
         )
-        estimate = estimate_time(cfg)
+        estimate = rehearse(cfg, pictures)
     return (
         Run({}, {}, None, work_dir, None, None, None, plan, estimate) if is_main_process() else None
     )

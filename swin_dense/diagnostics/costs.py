@@ -1,21 +1,36 @@
-"""A model's parameters and multiply-adds, part by part, counted without computing anything."""
+"""What a model costs: its parameters and multiply-adds, part by part, and its latency."""
 
 import copy
+import statistics
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import cv2
+import numpy as np
 import torch
 from mmengine.config import Config
+from mmengine.dataset import Compose
+from mmengine.logging import MMLogger
+from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import MODELS, DefaultScope
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from ..config.model import class_count, set_backbone_weights
+from ..config.stored import without_training_heads
+from ..config.walk import value_at
+from ..inference.checkpoint_model import CheckpointModel
+from ..openmmlab.fast_types import use_fast_types
+from ..openmmlab.loading import LoadImage
 from ..tasks import task_for
+from ..tasks.base import Prepared
 
 # The load behind published figures: mmdet 2 counted this many boxes and masks per image.
-PROPOSALS = 1000
+_PROPOSALS = 1000
 MASKS = 100
+_SECONDS_TIMED, _LEAST_RUNS, _MOST_RUNS = 3.0, 3, 50
 _FALLBACK_SIZE = (1280, 800)  # where the test pipeline names none
 
 
@@ -36,10 +51,21 @@ def published_size(cfg: Config) -> tuple[int, int]:
     return _FALLBACK_SIZE
 
 
+def proposals_of(test_cfg: Any) -> int:
+    """How many boxes an RPN hands to the box head."""
+    return value_at(test_cfg, "rpn.max_per_img") or _PROPOSALS
+
+
+def total_of(parts: list[PartCost]) -> PartCost:
+    counts = [part.multiply_adds for part in parts if part.multiply_adds is not None]
+    parameters = sum(part.parameters for part in parts)
+    return PartCost("total", parameters, sum(counts) if len(counts) == len(parts) else None)
+
+
 def count_costs(cfg: Config, size: tuple[int, int]) -> list[PartCost]:
     """Counts every convolution and matrix product of one test pass, attention's included.
 
-    The model takes its textbook form, in which padded tokens are computed like any other.
+    Nothing is computed. The model takes its textbook form, which treats padded tokens like others.
     """
     model = _build_without_weights(cfg)
     channels = cfg.model.backbone.get("in_channels", 3)
@@ -103,7 +129,7 @@ def _training_only(head: nn.Module, model: nn.Module, features: Any) -> None:
 
 def _box_heads(heads: nn.Module, model: Any, features: Any) -> None:
     learned = getattr(model.rpn_head, "num_proposals", None)
-    crops = _crops(model.roi_head.bbox_roi_extractor, learned or PROPOSALS)
+    crops = _crops(model.roi_head.bbox_roi_extractor, learned or proposals_of(model.test_cfg))
     for head in _stages(heads):
         if learned:
             head(crops, crops.new_empty(1, learned, crops.shape[1]))
@@ -140,3 +166,66 @@ _HEADS: dict[str, Callable[[Any, Any, Any], None]] = {
     "roi_head.mask_head": _mask_heads,
     "roi_head.semantic_head": _on_features,
 }
+
+
+class UntrainedModel:
+    """A config's model with random weights, run as `predict` runs it, on an image of noise.
+
+    An untrained detector finds nothing, which would spare its NMS and its mask head their work.
+    So its threshold is lowered until it finds as many objects as its config allows.
+    """
+
+    def __init__(self, cfg: Config, size: tuple[int, int], device: torch.device) -> None:
+        settings = without_training_heads(copy.deepcopy(cfg.model))
+        set_backbone_weights(settings, None)
+        use_fast_types(settings)
+        torch.manual_seed(0)
+        MMLogger.get_current_instance().setLevel("WARNING")  # or each initialised weight is logged
+        with DefaultScope.overwrite_default_scope(cfg.get("default_scope")):
+            network = MODELS.build(settings)
+            network.init_weights()
+            self.network = revert_sync_batchnorm(network).to(device).eval()
+            names = [str(number) for number in range(class_count(settings) or 1)]
+            self.model = CheckpointModel(self.network, cfg, names)
+            self.model.configure(amp=None, nms_iou=None)
+            self.image = self._noise(size)
+        self.scores: Any = None  # of the objects that a detector finds, highest first
+        if task_for(cfg).finds_objects:
+            self.scores = np.sort(self.model.run([self.image], 0.0)[0].scores)[::-1]
+
+    def _noise(self, size: tuple[int, int]) -> Prepared:
+        """Smooth noise of exactly this size, so that neighbours are alike, as in a photo."""
+        coarse = np.random.default_rng(0).integers(0, 256, (self.model.channels, 16, 16), np.uint8)
+        pixels = np.dstack([cv2.resize(band, size) for band in coarse])
+        sample = dict(img=pixels, img_id=0, img_path=None, scale_factor=(1.0, 1.0))
+        steps: Any = [LoadImage(self.model.channels), self.model.test_steps[-1]]
+        packed: Any = Compose(steps)(sample)
+        return Prepared(packed, (packed["inputs"].shape,), pixels.shape[:2])
+
+    def predict(self, objects: int | None = None) -> Any:
+        """From pixels to a result on the host. A detector finds `objects`, or as many as it can."""
+        lowest = 0.0 if self.scores is None else self.scores[:objects].min(initial=1)
+        return self.model.run([self.image], float(lowest) * (1 - 1e-5))[0]
+
+    def seconds(self) -> list[float]:
+        """The times of a few seconds' worth of predictions, after one that warms up."""
+        self.predict()
+        times: list[float] = []
+        while len(times) < _LEAST_RUNS or (sum(times) < _SECONDS_TIMED and len(times) < _MOST_RUNS):
+            start = time.perf_counter()
+            self.predict()
+            times.append(time.perf_counter() - start)
+        return times
+
+
+def describe_latency(cfg: Config, size: tuple[int, int], device: torch.device) -> str:
+    model = UntrainedModel(cfg, size, device)
+    times = [1000 * each for each in model.seconds()]
+    threads = f", {torch.get_num_threads()} thread(s)" if device.type == "cpu" else ""
+    found = "" if model.scores is None else f", and finds {len(model.predict())} objects"
+    return (
+        f"Latency: {statistics.median(times):,.1f} ms for one image on "
+        f"{model.model.description}{threads}\n"
+        f"The median of {len(times)} runs, from {min(times):,.1f} to {max(times):,.1f} ms, "
+        f"without reading or resizing.\nThe model has random weights{found}."
+    )

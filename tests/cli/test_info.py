@@ -1,13 +1,35 @@
+import re
+
+import pytest
+
 from swin_dense.checkpoints import PUBLISHED
+from swin_dense.config.files import load_config
+from swin_dense.config.model import max_dets_of
 from swin_dense.shipped import shipped_configs
+from tests.support.tiny import RECIPES
 
 
-def test_lists_every_config_with_a_summary(cli):
-    lines = cli("info").stdout.splitlines()
-    listed = dict(line.split(maxsplit=1) for line in lines if line.startswith("  "))
+def test_lists_every_config_with_its_size_and_score(cli):
+    lines = cli("info").stdout.split("\n\n")[0].splitlines()[1:]
+    listed = {line.split()[0]: " ".join(line.split()[1:]) for line in lines}
     assert set(listed) == set(shipped_configs())
-    assert all("Swin" in summary for summary in listed.values())
-    assert {name for name, summary in listed.items() if summary[0] == "*"} == set(PUBLISHED)
+    assert listed["swin_t_imagenet"] == "28.3 M 4.5 G 224x224 * 81.2 top-1"
+    assert listed["htcpp_swin_l_coco"].endswith("G 1280x800 57.1 box AP, 49.5 mask AP")
+    assert {name for name, row in listed.items() if "*" in row} == set(PUBLISHED)
+
+
+@pytest.mark.parametrize("task", RECIPES)
+def test_latency(task, cli, tiny_config):
+    config = tiny_config(RECIPES[task])
+    printed = cli("info", config, "--time", "--shape", "96x64", "--device", "cpu").stdout
+    assert re.search(r"Latency: [\d,.]+ ms for one image on cpu", printed)
+    limit = max_dets_of(load_config(config).model)
+    assert (f"finds {limit} objects" in printed) == (task == "detection")
+
+
+def test_flags_that_need_another(cli):
+    assert "need a config" in cli("info", "--time", ok=False).stderr
+    assert "Add --time" in cli("info", "swin_t_imagenet", "--device", "cpu", ok=False).stderr
 
 
 def rows(finished):

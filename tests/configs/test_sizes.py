@@ -1,8 +1,11 @@
-"""Every config against the paper's parameter and FLOP counts."""
+"""Every config against the paper's parameter and FLOP counts, and against `info`'s list."""
+
+import json
 
 import pytest
 
-from swin_dense.diagnostics.costs import count_costs, published_size
+from swin_dense.cli.info import PAPER_SCORES, SIZES_FILE
+from swin_dense.diagnostics.costs import count_costs, published_size, total_of
 from swin_dense.shipped import shipped_configs
 from tests.configs.models import config
 
@@ -36,34 +39,25 @@ PUBLISHED = {
     "mask2former_swin_l_ade20k": (215_488_779, None),
     "dino_swin_l_coco": (218_332_544, None),
 }
-UNPUBLISHED = {
-    "mask_rcnn_lite_swin_t_coco",
-    "faster_rcnn_lite_swin_t_coco",
-    "upernet_lite_swin_t_ade20k",
-    "faster_rcnn_swin_t_coco",
-    "htc_swin_t_coco",
-    "htc_swin_b_coco",
-    "dino_swin_t_coco",
-    "mask_rcnn_swinv2_t_coco",
-    "cascade_mask_rcnn_swinv2_t_coco",
-    "upernet_swinv2_t_ade20k",
-    "upernet_swin_mixer_t_ade20k",
-}
 
 
-def test_the_zoo_is_complete():
-    assert set(shipped_configs()) == set(PUBLISHED) | UNPUBLISHED
-
-
-@pytest.mark.parametrize("name", PUBLISHED)
-def test_published_size(name):
-    parameters, flops = PUBLISHED[name]
+@pytest.mark.parametrize("name", shipped_configs())
+def test_size_is_as_listed_and_as_published(name):
     cfg = config(name)
-    parts = count_costs(cfg, published_size(cfg) if flops else (32, 32))
-    counted = sum(part.parameters for part in parts)
-    assert (counted if isinstance(parameters, int) else round(counted / 1e6)) == parameters
+    width, height = published_size(cfg)
+    total = total_of(count_costs(cfg, (width, height)))
+    counted = total.parameters
+    listed = json.loads(SIZES_FILE.read_bytes()).get(name)
+    assert listed == [counted, total.multiply_adds, f"{width}x{height}"], "run tools/count_sizes.py"
+    parameters, flops = PUBLISHED.get(name, (None, None))
+    if parameters:
+        assert (counted if isinstance(parameters, int) else round(counted / 1e6)) == parameters
     if flops:
-        assert sum(part.multiply_adds for part in parts) / 1e9 == pytest.approx(flops, rel=0.005)
+        assert total.multiply_adds / 1e9 == pytest.approx(flops, rel=0.005)
+
+
+def test_every_published_size_and_score_is_of_a_shipped_config():
+    assert {*PUBLISHED, *PAPER_SCORES} <= {*shipped_configs()}
 
 
 def test_attention_is_counted():

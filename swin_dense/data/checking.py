@@ -95,7 +95,9 @@ def check(
         raise ConfigError(f"{option('task', task)} is none of {', '.join(MAX_CLASSES)}.")
     if not isinstance(show_limit, int) or show_limit < 1:
         raise ConfigError(f"{option('show_limit', show_limit)} is not a positive whole number.")
-    roots = list(data) if isinstance(data, list | tuple) else [] if data is None else [data]
+    roots: list[Any] = [] if data is None else [data]
+    if isinstance(data, list | tuple):
+        roots = list(data)
     paths = [*(("data", root) for root in roots), ("images", images), ("labels", labels)]
     for name, path in [*paths, ("show_dir", show_dir)]:
         if not isinstance(path, str | os.PathLike | None) or (name, path) == ("data", None):

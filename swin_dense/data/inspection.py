@@ -222,7 +222,7 @@ def _select_splits(
 
 
 def _is_paper_dataset(dataset: Dataset) -> bool:
-    classes = dataset.classes or [entry for entry in dataset.class_list if entry.name]
+    classes = dataset.classes or [entry.name for entry in dataset.class_list if entry.name]
     images = _PAPER_DATASETS.get(len(classes), 0)
     train = sum(sample.split == TRAIN for sample in dataset.samples) if images else 0
     return 0.9 * images < train <= images and not states_no_val(dataset)

@@ -58,7 +58,7 @@ def find_model_labels(dataset: Dataset) -> set[Sample]:
     for sample in dataset.samples:
         if file := sample.mask.path if sample.mask else sample.label_file:
             by_file[file].append(sample)
-    own, found = OwnFiles(dataset.root, "predict"), set()
+    own, found = OwnFiles(dataset.root, "predict"), set[Sample]()
     for file, samples in by_file.items():
         # A file that cannot be read has been reported by its reader.
         with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from ..images.probing import ImageFacts
 from ..messages import option
 from . import twins
 from .description import TRAIN, VAL, Sample
@@ -57,7 +58,8 @@ class Relations:
 
     @cached_property
     def _similar(self) -> tuple[list[twins.Link], list[twins.Link]]:
-        known = [*(sample.facts for sample in self.samples if sample.facts), *self.earlier]
+        known: list[ImageFacts | SplitEntry] = [s.facts for s in self.samples if s.facts]
+        known += self.earlier
         hashes, looks = [each.content_hash for each in known], [each.appearance for each in known]
         return twins.similar_pictures(hashes, looks)
 

@@ -98,7 +98,7 @@ def _nearest_neighbours(looks: dict[int, Appearance]) -> set[Link]:
     from scipy.spatial import KDTree
 
     positions, vectors = list(looks), np.stack([_unit_vector(look) for look in looks.values()])
-    some = np.asarray(spread(vectors, 2000))  # type: ignore[arg-type]
+    some = vectors[list(spread(range(len(vectors)), 2000))]
     axes = np.linalg.eigh(np.cov(some.T))[1][:, -_INDEX_DIMENSIONS:]
     # Equal points would share one leaf, in which every pair is compared.
     points, firsts, which = np.unique(vectors @ axes, True, True, axis=0)

@@ -1,6 +1,5 @@
 """COCO's run-length masks: to and from text, arrays, polygons and bounding-box patches."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -115,18 +114,6 @@ class Patch:
         pixels = np.repeat(np.arange(len(lengths)) % 2 == 1, lengths)
         return cls(left, top, pixels.reshape(right - left, bottom - top).T)
 
-    @classmethod
-    def pasted(
-        cls, scores: np.ndarray, box: Sequence[float], height: int, width: int, threshold: float
-    ) -> "Patch":
-        """A mask head's small map of probabilities, stretched over its xyxy box in the image."""
-        if not all(map(math.isfinite, box)):
-            return cls(0, 0, np.zeros((0, 0), bool))
-        left, across = _stretch(box[0], box[2], scores.shape[1], width)
-        top, down = _stretch(box[1], box[3], scores.shape[0], height)
-        columns = across @ scores.T @ down.T  # runs are counted down the columns
-        return cls(left, top, (columns >= threshold).T)
-
     def to_rle(self, height: int, width: int) -> Rle:
         """The compressed RLE of the mask in an image of this size, with `counts` as text."""
         padded = np.pad(self.pixels.T, ((0, 0), (1, 1)))
@@ -159,18 +146,6 @@ def run_lengths(counts: str | bytes | list[int]) -> np.ndarray:
     numbers[1::2] = np.cumsum(numbers[1::2])
     numbers[2::2] = np.cumsum(numbers[2::2])
     return numbers
-
-
-def _stretch(start: float, stop: float, cells: int, limit: int) -> tuple[int, np.ndarray]:
-    """Bilinear weights, (pixels, cells), along one side of a box, and the first pixel's place.
-
-    As in mmdet, the pixels reach one past the box, and a side of no length reads the middle.
-    """
-    first = min(max(math.floor(start) - 1, 0), limit)
-    centres = np.arange(first, min(math.ceil(stop) + 1, limit)) + 0.5
-    along = (centres - start) / (stop - start) if stop != start else np.full_like(centres, 0.5)
-    distances = np.abs((along * cells - 0.5)[:, None] - np.arange(cells))
-    return first, np.maximum(1 - distances, 0).astype(np.float32)
 
 
 def _from_runs(runs: list[int], height: int, width: int) -> Rle:

@@ -9,6 +9,7 @@ default settings, on the same frames, already resized, with the same threshold a
 
 import statistics
 import sys
+from collections.abc import Callable
 from fractions import Fraction
 from functools import partial
 from itertools import cycle, islice
@@ -75,7 +76,7 @@ def main() -> None:
             command = [sys.executable, "-m", "swin_dense", "predict", *map(str, arguments)]
             measure.command_cost(command)
 
-        work = {
+        work: dict[str, Callable[[], object]] = {
             "one photo, checkpoint": partial(predict, args.checkpoint, "photos/0.jpg"),
             "one photo, ONNX": partial(predict, args.file, "photos/0.jpg"),
             "folder, ONNX": partial(predict, args.file, "photos"),

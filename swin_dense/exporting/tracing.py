@@ -49,7 +49,7 @@ def trace_checkpoint(
         graph = trace(net)
     except NoOnnxForm as error:
         remedy = (
-            "The classifier, UPerNet, Faster, Mask and Cascade R-CNN, HTC and ATSS can be. "
+            "Export takes the classifier, UPerNet, Faster, Mask and Cascade R-CNN, HTC and ATSS. "
             f"{option('backbone', True)} exports any model's backbone alone."
         ) * (not backbone_only)
         if not isinstance(model.backbone, SwinDense):

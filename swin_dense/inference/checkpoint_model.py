@@ -111,5 +111,5 @@ class CheckpointModel:
 
 
 def _cpu_has_bf16() -> bool:
-    flags = getattr(torch.cpu, "get_capabilities", dict)()  # which an older torch lacks
+    flags: Any = getattr(torch.cpu, "get_capabilities", dict)()  # which an older torch lacks
     return any(flags.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

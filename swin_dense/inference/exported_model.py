@@ -94,7 +94,8 @@ class ExportedModel:
         return onnx_files.run_session(self._session, images, **constants)
 
     def run(self, batch: Sequence[Prepared], score_thr: float) -> list[Output]:
-        constants = {"score_thr": np.float32([score_thr])} if self._takes_threshold else {}
+        lowest = np.array([score_thr], np.float32)
+        constants = {"score_thr": lowest} if self._takes_threshold else {}
         outputs = self.outputs(np.stack([each.data for each in batch]), **constants)
         return TASKS[self.task].decode(outputs, batch, self._metadata)
 

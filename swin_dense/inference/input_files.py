@@ -43,7 +43,7 @@ def holds_predictions(folder: Path) -> bool:
 def find_inputs(
     inputs: Sequence[Path], on_error: OnError, dataset: Path | None = None
 ) -> list[InputFile]:
-    """Each file once, in the inputs' order. `on_error(path, error)` hears of the unusable.
+    """List each file once, in the inputs' order, and call `on_error` for each unusable input.
 
     Names mirror the paths below the folder that all inputs share. If they are for a
     `dataset` to be written, they have no subfolders, and that folder is not searched.
@@ -82,7 +82,7 @@ def find_inputs(
 
 
 def _absolute(path: str | Path) -> str:
-    """Links keep their names, except before a `..`, which leads elsewhere after a link."""
+    """Make a path absolute. Links are resolved only before a `..`, whose meaning they change."""
     parts = Path(path).absolute().parts
     climb = max((index + 1 for index, part in enumerate(parts) if part == ".."), default=1)
     return str(Path(*parts[:climb]).resolve().joinpath(*parts[climb:]))
@@ -114,20 +114,20 @@ def _files_below(top: Path, on_error: OnError, skip: Path | None) -> Iterator[st
 
 
 def _distinct_names(paths: list[PurePosixPath]) -> Iterator[str]:
-    """`a/b` for `a/b.jpg`; `a/b.jpg` if there is an `a/b.png` too; then with a number."""
-    stems = Counter(_folded(path.with_suffix("")) for path in paths)
+    """Name `a/b.jpg` as `a/b`. It keeps its suffix beside an `a/b.png`, or else gets a number."""
+    stems = Counter(_fold_name(path.with_suffix("")) for path in paths)
     # A folder called `b.jpg` stands where the picture of `b.png` would go.
     folders = {folder for path in paths for folder in path.parents if folder.suffix}
-    taken = {_folded(folder.with_suffix("")) for folder in folders}
+    taken = {_fold_name(folder.with_suffix("")) for folder in folders}
     for path in paths:
         stem = path.with_suffix("")
-        first = stem if stems[_folded(stem)] == 1 else path
+        first = stem if stems[_fold_name(stem)] == 1 else path
         choices = chain([str(first)], (f"{path}-{number}" for number in count(2)))
-        name = next(choice for choice in choices if _folded(choice) not in taken)
-        taken.add(_folded(name))
+        name = next(choice for choice in choices if _fold_name(choice) not in taken)
+        taken.add(_fold_name(name))
         yield name
 
 
-def _folded(name: object) -> str:
-    """Names that macOS or Windows takes for one."""
+def _fold_name(name: object) -> str:
+    """Return one text for all names that macOS or Windows takes for the same file."""
     return unicodedata.normalize("NFC", str(name)).casefold()

@@ -137,10 +137,11 @@ class OutputFolder:
                 (self._folder / "pictures" / OUTPUT_MARKER).touch()
         elif not any(self._files_below(".")):  # a folder with a user's files must stay readable
             marker.touch()
-        head = dict(swin_dense=__version__, task=self._task.name)
-        head["classes"] = self._predictor.class_names  # type: ignore[assignment]
-        threshold = {} if (value := self._predictor.score_thr) is None else {"score_thr": value}
-        self._json = _GrowingJson(self._folder / JSON_NAME, head | threshold, "images")
+        head: dict[str, Any] = dict(swin_dense=__version__, task=self._task.name)
+        head["classes"] = self._predictor.class_names
+        if self._predictor.score_thr is not None:
+            head["score_thr"] = self._predictor.score_thr
+        self._json = _GrowingJson(self._folder / JSON_NAME, head, "images")
 
     def _close(self, complete: bool) -> None:
         if not self.has_results:

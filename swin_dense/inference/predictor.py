@@ -58,6 +58,8 @@ class Predictor:
         tile_overlap: the least overlap in pixels. The default is a quarter of the tile.
     """
 
+    _request: Request
+
     def __init__(
         self,
         checkpoint: str | os.PathLike[str],

@@ -1,4 +1,4 @@
-"""Keeping a model busy: work done ahead in threads, and batches of like sizes. Both keep order."""
+"""Keeps a model busy: threads prepare its inputs, and those of one size share a batch."""
 
 import os
 from collections import deque

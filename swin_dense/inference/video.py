@@ -29,6 +29,7 @@ _PQ, _HLG, _BT2020 = 16, 18, 9  # its codes for HDR's two transfer functions, an
 _BT2020_TO_BT709 = np.array(
     [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]]
 )
+_BT2020_LUMA = np.array([0.2627, 0.678, 0.0593], np.float32)
 _KNEE = 0.75
 
 
@@ -140,7 +141,7 @@ def _tone_map(pixels: np.ndarray, transfer: int, wide_gamut: bool) -> np.ndarray
     """
     light = _light_table(transfer)[pixels]  # 1 is reference white
     if transfer == _HLG:  # it encodes the scene's light; this is a 1,000-nit display's response
-        light *= (light @ np.float32([0.2627, 0.678, 0.0593]))[..., None] ** 0.2 * (1000 / 203)
+        light *= (light @ _BT2020_LUMA)[..., None] ** 0.2 * (1000 / 203)
     if wide_gamut:
         light = cv2.transform(light, _BT2020_TO_BT709).clip(0)
     peak = np.maximum(np.maximum(light[..., 0], light[..., 1]), light[..., 2]).clip(_KNEE)

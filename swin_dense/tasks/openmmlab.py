@@ -10,6 +10,8 @@ from mmengine.dataset import pseudo_collate
 from PIL import Image
 
 from ..config.walk import metrics_of, nodes, type_name
+from ..data import Prepared as PreparedData
+from ..data import PreparedSplit
 from ..errors import DataError
 from ..results import Result
 from .base import Output, Prepared, Task
@@ -102,7 +104,7 @@ class OpenMMLabTask(Task, ABC):
     def read_labels_as_prepared(self, steps: Sequence[dict]) -> None:
         """Make pipeline steps read labels exactly as the data checks did."""
 
-    def evaluator_for(self, cfg: Config, old: Any, data: Any, split: Any) -> Any:
+    def evaluator_for(self, cfg: Config, old: Any, data: PreparedData, split: PreparedSplit) -> Any:
         """What scores `split`, in place of the config's `old` evaluator."""
         if not split.labelled:
             raise DataError(

@@ -49,12 +49,12 @@ def join_objects(
 ) -> Detections:
     """Return the whole image's objects, given those of its tiles. Tiles may be left out."""
     height, width = size
-    pieces = _collect(found, tiling, size)
-    groups = [_best_view(group, pieces) for group in _groups(pieces)]
+    pieces = _collect_pieces(found, tiling, size)
+    groups = [_best_view(group, pieces) for group in _group_pieces(pieces)]
     groups.sort(key=lambda group: -pieces.scores[group].max())
     boxes = np.array([_hull(pieces.boxes[group]) for group in groups], np.float32).reshape(-1, 4)
     leaders = np.array([group[pieces.scores[group].argmax()] for group in groups], np.int64)
-    kept = np.flatnonzero(~_duplicates(groups, boxes, pieces.labels[leaders], pieces))
+    kept = np.flatnonzero(~_find_duplicates(groups, boxes, pieces.labels[leaders], pieces))
     masks = None
     if pieces.masks is not None:
         masks = [_union([pieces.patch(p) for p in groups[i]]).to_rle(height, width) for i in kept]
@@ -69,7 +69,7 @@ def join_objects(
     )
 
 
-def _collect(
+def _collect_pieces(
     tiles: Iterable[tuple[Window, Detections]], tiling: Tiling, size: tuple[int, int]
 ) -> _Pieces:
     rows, columns = map(tiling.spans, size)
@@ -110,10 +110,10 @@ def _cut_along(
     return cut, spare
 
 
-def _groups(pieces: _Pieces) -> list[list[int]]:
-    """The pieces of each object: at most one from a tile, with the surest matches made first."""
+def _group_pieces(pieces: _Pieces) -> list[list[int]]:
+    """Group the pieces by object, with at most one from a tile. The surest match comes first."""
     group_of = [{pieces.tile(index): index} for index in range(len(pieces.scores))]
-    for _, a, b, needed in sorted(_candidates(pieces), reverse=True):
+    for _, a, b, needed in sorted(_candidate_pairs(pieces), reverse=True):
         first, second = group_of[a], group_of[b]
         if first.keys().isdisjoint(second) and _masks_agree(a, b, needed, pieces):
             first.update(second)
@@ -122,9 +122,9 @@ def _groups(pieces: _Pieces) -> list[list[int]]:
     return [list(group.values()) for group in {id(g): g for g in group_of}.values()]
 
 
-def _candidates(pieces: _Pieces) -> Iterator[tuple[float, int, int, float]]:
-    """(priority, piece, piece, the IoU that they need) for pieces whose boxes may be one's."""
-    for a, b in _touching(pieces.boxes):
+def _candidate_pairs(pieces: _Pieces) -> Iterator[tuple[float, int, int, float]]:
+    """Yield (priority, piece, piece, the IoU that they need) where two may be one object."""
+    for a, b in _touching_pairs(pieces.boxes):
         windows = _intersection(pieces.windows[a], pieces.windows[b])
         iou = _iou(_intersection(pieces.boxes[a], windows), _intersection(pieces.boxes[b], windows))
         same_class = pieces.labels[a] == pieces.labels[b]
@@ -158,17 +158,17 @@ def _best_view(group: list[int], pieces: _Pieces) -> list[int]:
     )
 
 
-def _duplicates(
+def _find_duplicates(
     groups: list[list[int]], boxes: np.ndarray, labels: np.ndarray, pieces: _Pieces
 ) -> np.ndarray:
-    """Second guesses at an object, and cut-off parts of it, that no one tile's NMS could see.
+    """Flag the duplicates and the cut-off parts of objects that no single tile's NMS could see.
 
     The objects are in order of falling score.
     """
     firsts = np.array([group[0] for group in groups], np.int64)
     single = np.array([len(group) == 1 for group in groups], bool)
     duplicate = np.zeros(len(groups), bool)
-    for a, b in _touching(boxes):
+    for a, b in _touching_pairs(boxes):
         one_tile = (pieces.windows[firsts[a]] == pieces.windows[firsts[b]]).all(axis=1)
         covered = _area(_intersection(boxes[a], boxes[b])) >= COVERED_SHARE * _area(boxes[b])
         is_part = covered & single[b] & pieces.cut[firsts[b]]
@@ -179,7 +179,7 @@ def _duplicates(
     return duplicate
 
 
-def _touching(boxes: np.ndarray, batch: int = 512) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _touching_pairs(boxes: np.ndarray, batch: int = 512) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """The pairs a < b of boxes that touch, in order of a, without comparing all with all."""
     shapes = shapely.box(*boxes.T)
     tree = shapely.STRtree(shapes)

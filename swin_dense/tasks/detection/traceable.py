@@ -35,7 +35,8 @@ LEAST_MATCHED = 0.9
 
 class TraceableDetector(Traceable):
     def __init__(self, model: Any) -> None:
-        roi_head, dense_head = (getattr(model, name, None) for name in ("roi_head", "bbox_head"))
+        roi_head: Any = getattr(model, "roi_head", None)
+        dense_head: Any = getattr(model, "bbox_head", None)
         if not isinstance(dense_head, mmdet.AnchorHead):
             require("architecture", model, mmdet.TwoStageDetector)
             require("RoI head", roi_head, mmdet.StandardRoIHead, mmdet.CascadeRoIHead)

@@ -2,7 +2,7 @@
 
 Each activation has one fixed range, so an image's result does not depend on its batch. Weights have
 a scale for each output channel. ONNX Runtime's `quantize_static` is not used: it measures no
-layer's sensitivity, and leaves each linear layer's bias to a pass of its own.
+layer's sensitivity, and leaves each linear layer's bias to a pass of its own, which is slower.
 """
 
 import copy

@@ -1,6 +1,7 @@
 # UPerNet with narrow heads, Swin-T, 256-pixel crops
 _base_ = "upernet_swin_t_ade20k.py"
 
+bf16_on_cpu = True  # `swin-dense train` then uses the CPU's bf16 instructions, if it has them
 model = dict(
     data_preprocessor=dict(size=(256, 256)),
     decode_head=dict(channels=96),

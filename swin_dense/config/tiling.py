@@ -9,6 +9,7 @@ from mmengine.config import Config
 from ..errors import ConfigError
 from ..messages import option
 from ..tiles import Tiling
+from .augmenting import mixes_any_size
 from .pipelines import round_up_padding
 from .walk import metrics_of, nodes, type_name
 
@@ -49,7 +50,7 @@ def _tiled(dataset: dict[str, Any], cfg: Config) -> dict[str, Any]:
     if "datasets" in dataset:
         return {**dataset, "datasets": [_tiled(each, cfg) for each in dataset["datasets"]]}
     if "dataset" in dataset:
-        if type_name(dataset) != "RepeatDataset":
+        if type_name(dataset) != "RepeatDataset" and not mixes_any_size(dataset):
             raise ConfigError(
                 f"{option('tile')} cannot be used with {type_name(dataset)}, which works on "
                 "whole images. Give the config a plain dataset."

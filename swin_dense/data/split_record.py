@@ -92,6 +92,10 @@ class Split:
             for side in (TRAIN, VAL)
         }
 
+    def without_appearances(self) -> "Split":
+        """What a checkpoint may hold: it is passed on, and a thumbnail shows a private photo."""
+        return Split([replace(entry, appearance=None) for entry in self.entries])
+
     @classmethod
     def from_dict(cls, stored: Any) -> "Split":
         """Whatever is not as `to_dict` writes it is skipped: a checkpoint may be a stranger's."""

@@ -17,7 +17,7 @@ from ..config.inference_steps import at_native_size, steps_after_loading
 from ..errors import ConfigError
 from ..messages import option
 from ..openmmlab.loading import LoadImage
-from ..ops.devices import autocast, choose_precision, describe_device
+from ..ops.devices import autocast, choose_precision, cpu_has_bf16, describe_device
 from ..tasks import task_for
 from ..tasks.base import Output, Prepared
 
@@ -62,7 +62,7 @@ class CheckpointModel:
         return f"{describe_device(self.device)}, {self.precision}"
 
     def configure(self, *, amp: str | None, nms_iou: float | None) -> None:
-        if amp == "auto" and self.device.type == "cpu" and not _cpu_has_bf16():
+        if amp == "auto" and self.device.type == "cpu" and not cpu_has_bf16():
             amp = "off"  # emulated, it is slower than fp32
         self.precision = choose_precision(amp, self.device)
         if nms_iou is None or not self._task.finds_objects:
@@ -108,8 +108,3 @@ class CheckpointModel:
             finally:
                 for settings in changed:
                     settings["score_thr"] = self.score_thr
-
-
-def _cpu_has_bf16() -> bool:
-    flags: Any = getattr(torch.cpu, "get_capabilities", dict)()  # which an older torch lacks
-    return any(flags.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))

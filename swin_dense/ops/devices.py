@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
+from typing import Any
 
 import torch
 
@@ -131,6 +132,12 @@ def choose_precision(amp: str | None, device: torch.device) -> str:
             f"{torch.cuda.get_device_name(device)}. Use {option('amp', 'fp16')}."
         )
     return amp
+
+
+def cpu_has_bf16() -> bool:
+    """Whether the CPU has bf16 instructions. Without them, bf16 is many times slower than fp32."""
+    flags: Any = getattr(torch.cpu, "get_capabilities", dict)()  # which an older torch lacks
+    return any(flags.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager:

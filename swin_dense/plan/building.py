@@ -8,7 +8,7 @@ from typing import Any
 from mmengine.config import Config
 
 from ..config import addons, loaders, model, pipelines, schedule
-from ..config.augmenting import add_augmentations
+from ..config.augmenting import add_augmentations, drop_augmentations
 from ..config.files import override
 from ..config.source import SourceConfig, copy_variables
 from ..config.tiling import use_tiles
@@ -45,7 +45,8 @@ def build_config(source: SourceConfig, plan: Plan, data: Prepared | None, work_d
     fine_tunes = plan.recipe == "finetune" and earlier.get("recipe") != "finetune"
     if fine_tunes:
         task.recipe.apply(cfg, plan.length, is_set)
-    add_augmentations(cfg, [n for n in plan.augment if n not in earlier.get("augment", ())])
+    drop_augmentations(cfg, {*earlier.get("augment", ())} - {*plan.augment})
+    add_augmentations(cfg, {*plan.augment} - {*earlier.get("augment", ())})
     _set_training(cfg, plan)
 
     late = {key: value for key, value in plan.overrides.items() if key.startswith(SCHEDULE_KEYS)}

@@ -140,6 +140,7 @@ class Choices:
         self.flags = {name: value for name, value in flags.items() if value is not None}
         self.overrides = dict(overrides)
         self.follows_rules = True
+        self._held_overrides: dict[str, Any] = {}
         self.values: dict[str, Any] = {}
         self.origins: dict[str, Origin] = {}
         self.reasons: dict[str, str] = {}
@@ -159,7 +160,11 @@ class Choices:
 
     def carry_overrides(self, prefixes: tuple[str, ...]) -> None:
         """Repeat the earlier run's overrides under these prefixes, and its layers' widths."""
-        if self.earlier is None or self.source.is_final:
+        if self.earlier is None:
+            return
+        if self.source.is_final:  # which holds them already, unless the user has edited it
+            held = {k: v for k, v in self.earlier.overrides.items() if value_at(self.cfg, k) == v}
+            self._held_overrides = {k: v for k, v in held.items() if k.startswith("model.")}
             return
         flagged = [key for name in self.flags for key in SETTINGS.get(name, _UNSTATED).keys]
         flagged += ["train_cfg.max_iters", "train_cfg.max_epochs"] * ("length" in self.flags)
@@ -241,11 +246,11 @@ class Choices:
         """A config that was there all along does not undo the flags that the run was given."""
         if self.earlier is None or not (self.same_run or with_weights):
             return False
-        if self.source.is_final and setting.keys:  # it holds that run's values, or the user's edits
-            return False
         origin = self.earlier.origins.get(name)
         if origin == "device" and name in ("precision", "workers"):
             return False
+        if self.source.is_final and setting.keys:  # it holds that run's values, or the user's edits
+            return self.same_run and setting.read(self.cfg) == getattr(self.earlier, name)
         if self.source.shipped is None:  # such a config states everything
             return origin not in (None, "config") and (self.same_run or origin != "recipe")
         if self.source.sets(*setting.keys):
@@ -269,4 +274,9 @@ class Choices:
         """The plan as far as it has been chosen."""
         values = {name: value for name, value in self.values.items() if value is not None}
         origins, reasons = dict(self.origins), dict(self.reasons)
-        return Plan(**values, overrides=self.overrides, origins=origins, reasons=reasons)
+        return Plan(
+            **values,
+            overrides=self._held_overrides | self.overrides,
+            origins=origins,
+            reasons=reasons,
+        )

@@ -24,6 +24,7 @@ from ..config.stored import (
     without_training_heads,
 )
 from ..config.walk import differences, nodes
+from ..data import Split
 from ..errors import CheckpointError, ConfigError, UserError
 from ..messages import option
 from ..migrations.runs import upgrade_config
@@ -51,8 +52,13 @@ def plan_of(checkpoint: Checkpoint, *, with_split: bool = True) -> Plan | None:
         plan = _plan_in(config, str(checkpoint.task), checkpoint.classes or ())
         if not with_split or plan.data is None:
             return plan
-        split = checkpoint.extra.get("split") or _split_in(checkpoint.path.parent, config)
-    return replace(plan, split=split)
+        own, beside = checkpoint.extra.get("split"), _split_in(checkpoint.path.parent, config)
+    return replace(plan, split=beside if own is None or _covers(beside, own) else own)
+
+
+def _covers(folders: Any, checkpoints: Any) -> bool:
+    """The work folder's split also recognises re-encoded copies, but it may be another run's."""
+    return {*Split.from_dict(folders).entries} >= {*Split.from_dict(checkpoints).entries}
 
 
 def read_plan(run: str | os.PathLike[str]) -> Plan | None:
@@ -83,8 +89,10 @@ def _split_in(folder: Path, config: Mapping[str, Any]) -> dict[str, Any] | None:
         from ..migrations.splits import split_of_old_run
 
         return split_of_old_run(folder, record).to_dict()
-    file = folder / SPLIT_FILE
-    return json.loads(file.read_bytes()) if file.is_file() else None
+    try:
+        return json.loads((folder / SPLIT_FILE).read_bytes())
+    except (OSError, ValueError):  # each checkpoint has its own copy
+        return None
 
 
 @dataclass(frozen=True)

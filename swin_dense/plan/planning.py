@@ -1,6 +1,7 @@
 """Making the plan of a training run from the user's choices, the data and the device."""
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -21,14 +22,19 @@ from ..checkpoints import (
 )
 from ..checkpoints.downloads import is_offline
 from ..config import addons, loaders, model, schedule
-from ..config.families import family_of
 from ..config.model import Pixels
 from ..config.source import SourceConfig
 from ..config.walk import value_at
 from ..data import Prepared, Split, Statistics
 from ..errors import CheckpointError, ConfigError
 from ..messages import option
-from ..ops.devices import choose_device, choose_precision, describe_device, loader_workers
+from ..ops.devices import (
+    choose_device,
+    choose_precision,
+    cpu_has_bf16,
+    describe_device,
+    loader_workers,
+)
 from ..options import RunOptions, TrainOptions
 from ..tasks import task_for
 from . import rules
@@ -72,31 +78,23 @@ def plan_training(
         data = once(partial(prepare_data, choices.cfg, dataset, work_dir, "train", earlier=split))
         dataset = replace(dataset, images=data.images, labels=data.labels)
         masks = "none" if not data.has_masks else "some" if data.partly_outlined else "all"
-        choices.values.update(
-            data=dataset, fingerprint=data.fingerprint, split=data.split.to_dict()
-        )
-        choices.values.update(
-            classes=tuple(data.classes), masks=masks, stuff_maps=data.has_stuff_maps
-        )
+        choices.values.update(data=dataset, fingerprint=data.fingerprint, masks=masks)
+        choices.values.update(classes=tuple(data.classes), stuff_maps=data.has_stuff_maps)
+        choices.values["split"] = data.split.to_dict()
 
-    default = "finetune" if data and not data.is_paper_dataset else "paper"
-    recipe = (
-        choices.choose(
-            "recipe", lambda: Ruling(default, origin="recipe") if source.shipped else None
-        )
-        or "paper"
-    )
+    default = Ruling("finetune" if data and not data.is_paper_dataset else "paper", origin="recipe")
+    recipe = choices.choose("recipe", lambda: default if source.shipped else None)
     choices.follows_rules = recipe == "finetune" and not (final and final.recipe == "finetune")
     _choose_start_weights(choices, options, once)
-    _choose_inputs(choices, data)
     device = choose_compute(choices, options, trains=True)
+    _choose_inputs(choices, data, on_cpu=device.type == "cpu")
 
     cfg = build_inputs(source, choices.plan(), data, work_dir)
     loaders.require_own_files(cfg, ("train", "val"))
     choices.values["classes"] = tuple(loaders.classes_of(cfg, "train"))
     choices.values["layers"] = to_plain(model.layers_of(cfg.model))
     _choose_length_and_rates(choices, cfg, data, device)
-    for name in ("augment", "freeze", "auto_scale_lr", "layer_decay", "seed"):
+    for name in ("freeze", "auto_scale_lr", "layer_decay", "seed"):
         choices.choose(name)
     if options.class_weights and data is None:
         raise ConfigError(f"{option('class_weights')} counts classes in {option('data')}.")
@@ -171,7 +169,9 @@ def choose_compute(choices: Choices, options: RunOptions, *, trains: bool) -> to
     if not trains:
         amp = options.cfg_options.get("amp", options.amp) or "off"
     elif choices.is_left_to_device("precision"):
-        amp = choices.record("precision", None, "device")
+        fast = device.type == "cpu" and choices.cfg.get("bf16_on_cpu") and cpu_has_bf16()
+        reason = "this CPU has instructions for it" if fast else ""
+        amp = choices.record("precision", "bf16" if fast else None, "device", reason)
     choices.values["precision"] = choose_precision(amp, device)
     choices.choose("workers")
     if choices.is_left_to_device("workers") and not choices.user_sets(*SETTINGS["workers"].keys):
@@ -219,7 +219,7 @@ def _cannot_load(cfg: Config, source: str) -> str | None:
     return None
 
 
-def _choose_inputs(choices: Choices, data: Prepared | None) -> None:
+def _choose_inputs(choices: Choices, data: Prepared | None, *, on_cpu: bool) -> None:
     """Choose the pixels, the size or the tiles, the anchors, the limit and the mirroring."""
     _choose_pixels(choices, data)
     size, anchors, limit = map(choices.stated, ("image_size", "anchors", "max_dets"))
@@ -232,24 +232,19 @@ def _choose_inputs(choices: Choices, data: Prepared | None) -> None:
     may_tile = resizes and not choices.user_sets(*SETTINGS["image_size"].keys)
     sized = dict(stated=size, finds_objects=limit is not None)
     tile = choices.values["tile"] = choose("tile", partial(rules.tile, **sized), may_tile) or None
-    size = choose("image_size", partial(rules.image_size, **sized), resizes and not tile)
-    choose(
-        "anchors",
-        partial(rules.anchors, cfg=choices.cfg, size=None if tile else size, stated=anchors),
-        anchors,
-    )
+    resize = partial(rules.image_size, **sized, on_cpu=on_cpu)
+    size = choose("image_size", resize, resizes and not tile)
+    turned = "rot90" in (choices.choose("augment") or ())
+    seen = dict(cfg=choices.cfg, size=None if tile else size, turned=turned)
+    choose("anchors", partial(rules.anchors, **seen, stated=anchors), anchors)
     limit = choose("max_dets", partial(rules.max_dets, stated=limit, tile=tile), limit)
     choose("flip", rules.flip)
-    # A further round of labels may be more crowded than the one that set the limit.
-    is_carried = choices.origins["max_dets"] == "earlier run" and not choices.same_run
-    if (
-        data
-        and limit
-        and is_carried
-        and choices.follows_rules
-        and (more := rules.max_dets(data.statistics, limit, tile))
-    ):
-        choices.record("max_dets", more.value, more.origin, more.reason)
+    if data and choices.follows_rules and not choices.same_run:
+        # A further round of labels may be more crowded than the first, or bring a sided class.
+        crowded = rules.max_dets(data.statistics, limit, tile) if limit else None
+        for name, ruling in dict(max_dets=crowded, flip=rules.flip(data.statistics)).items():
+            if ruling and choices.origins[name] == "earlier run":
+                choices.record(name, ruling.value, ruling.origin, ruling.reason)
 
 
 def _choose_pixels(choices: Choices, data: Prepared | None) -> None:
@@ -268,7 +263,7 @@ def _choose_pixels(choices: Choices, data: Prepared | None) -> None:
             tuple(value_at(choices.cfg, key) if choices.user_sets(key) else values or ())
             for key, values in zip(keys, measured, strict=True)
         )
-        reason = "the stem and the normalisation follow them, and colours are not augmented"
+        reason = "the stem and the normalisation follow them"
         choices.record("pixels", Pixels(data.pixel_type, data.channels, mean, std), "data", reason)  # type: ignore[arg-type]
 
 
@@ -278,44 +273,23 @@ def _choose_length_and_rates(
     recipe, values = task_for(cfg).recipe, choices.values
     images = loaders.training_images(cfg)
     size = values["tile"] or values["image_size"] or 800
-    usual = min(choices.stated("batch_size"), recipe.batch_size)
-    per_process = -(-images // get_world_size())
-    batch = choices.choose(
-        "batch_size",
-        lambda: rules.batch_size(
-            choices.cfg, recipe, per_process, size, device, values["precision"]
-        ),
-    )
-    accumulate = choices.choose("accumulate")
-    length = _choose_length(
-        choices, images, schedule.steps_per_epoch(cfg, images, batch, accumulate)
-    )
+    per_process = math.ceil(images / get_world_size())
+    fitting = partial(rules.batch_size, cfg, recipe, per_process, size, device, values["precision"])
+    batch, accumulate = choices.choose("batch_size", fitting), choices.choose("accumulate")
+    per_epoch = schedule.steps_per_epoch(cfg, images, batch, accumulate)
+    steps = _choose_length(choices, images, per_epoch).steps
 
-    keeps_own_rates = family_of(cfg.model).matches_queries
+    batch_factor = 1.0
     scales_itself = choices.flags.get("auto_scale_lr") or choices.stated("auto_scale_lr")
-    batch_factor = (
-        batch / usual if choices.origins["batch_size"] == "device" and not scales_itself else 1
-    )
+    if choices.origins["batch_size"] == "device" and not scales_itself:
+        batch_factor = batch / min(choices.stated("batch_size"), recipe.batch_size)
     trained = bool(values["load_from"])
-    choices.choose(
-        "lr",
-        None
-        if keeps_own_rates
-        else lambda: rules.rate(cfg, recipe, length.steps, batch_factor, trained=trained),
-    )
-    share = Ruling(round(min(1, recipe.backbone_share / rules.narrowing(cfg)), 3), origin="recipe")
-    choices.choose(
-        "backbone_share",
-        lambda: share if (trained or values["pretrained"]) and not keeps_own_rates else None,
-    )
+    choices.choose("lr", partial(rules.rate, cfg, recipe, steps, batch_factor, trained=trained))
+    share = partial(rules.backbone_share, cfg, recipe)
+    choices.choose("backbone_share", share if trained or values["pretrained"] else None)
 
-    val_images = data.splits["val"].images if data else images
-    least = (
-        choices.choose(
-            "validations", lambda: rules.validations(length.steps * batch * accumulate, val_images)
-        )
-        or 0
-    )
+    seen, val_images = steps * batch * accumulate, data.splits["val"].images if data else images
+    least = choices.choose("validations", partial(rules.validations, seen, val_images)) or 0
     patience = values["patience"] or addons.patience_of(cfg) or 0
     values["validations"] = max(least, _VALIDATIONS_PER_PATIENCE * patience)
 

@@ -22,8 +22,10 @@ from .choices import Ruling
 
 _SMALL_SHARE = 0.25  # "the small objects" are the smallest quarter
 _LEAST_OBJECT = 12  # pixels across: three cells of the finest level
+_AMPLE_OBJECT = 56  # pixels across: one of its cells for each of a mask head's 14
 _MOST_ENLARGEMENT = 1.5
 _LEAST_SIZE, _MOST_SIZE = 128, 800
+_LEAST_CPU_SIZE = 256
 _TILE = 512
 
 _SCALES = np.array([1.5, 2, 2.5, 3, 4, 5, 6, 8])
@@ -50,8 +52,13 @@ def _short_side(statistics: Statistics) -> int:
     return round(float(np.median(np.min(statistics.image_sizes, axis=1))))
 
 
-def image_size(statistics: Statistics, stated: int, *, finds_objects: bool) -> Ruling | None:
-    """No larger than the images are, unless that leaves the small objects too small to find."""
+def image_size(
+    statistics: Statistics, stated: int, *, finds_objects: bool, on_cpu: bool
+) -> Ruling | None:
+    """No larger than the images are, unless that leaves the small objects too small to find.
+
+    On a CPU, where pixels cost minutes, also no larger than the objects need.
+    """
     native, small = _short_side(statistics), _small_objects(statistics)
     size = max(min(native, stated), min(_LEAST_SIZE, stated))
     reason = f"the images' short side is {native}"
@@ -59,6 +66,13 @@ def image_size(statistics: Statistics, stated: int, *, finds_objects: bool) -> R
         most = min(_MOST_ENLARGEMENT * native, max(stated, _MOST_SIZE))
         size = max(size, 32 * round(min(_LEAST_OBJECT / small, most) / 32))
         reason = f"the small objects are then {small * size:.0f} pixels across"
+    elif finds_objects and small and on_cpu:
+        enough = max(_LEAST_CPU_SIZE, 32 * math.ceil(_AMPLE_OBJECT / small / 32))
+        if enough < size:
+            size, reason = (
+                enough,
+                f"enough on a CPU: the small objects are {small * enough:.0f} pixels across",
+            )
     return None if size == stated else Ruling(size, reason)
 
 
@@ -75,7 +89,7 @@ def tile(statistics: Statistics, stated: int, *, finds_objects: bool) -> Ruling 
 
 
 def anchors(
-    statistics: Statistics, cfg: Config, size: int | None, stated: Anchors
+    statistics: Statistics, cfg: Config, size: int | None, stated: Anchors, turned: bool = False
 ) -> Ruling | None:
     """The fewest anchors that overlap the boxes well, at `size`, or at their own size in tiles."""
     generator, scale = anchor_generator(cfg.model), test_scale(cfg)
@@ -83,6 +97,8 @@ def anchors(
         return None
     rows = np.array(statistics.boxes, float)[:: 1 + len(statistics.boxes) // _BOXES_FITTED]
     boxes, images = rows[:, :2].clip(min=1), rows[:, 2:]
+    if turned:  # quarter turns swap the sides of every other box
+        boxes[::2] = boxes[::2, ::-1].copy()
     if size:
         long_side = size * max(scale) / min(scale)
         boxes *= np.minimum(size / images.min(1), long_side / images.max(1))[:, None]
@@ -187,17 +203,21 @@ def length(images: int, steps_per_epoch: int, *, by_epoch: bool) -> Ruling:
     return Ruling(Length(steps, steps_per_epoch, by_epoch), f"for {images:,} images")
 
 
-def narrowing(cfg: Config) -> float:
+def _narrowing(cfg: Config) -> float:
     """How many times narrower the heads are than the paper's. Adam's rate has to grow as much."""
     key, usual = family_of(cfg.model).width or ("", 1)
     width = value_at(cfg.model, key)
     return min(max(usual / width, 0.5), 8) if isinstance(width, int) else 1
 
 
-def rate(cfg: Config, recipe: Recipe, steps: int, batch_factor: float, *, trained: bool) -> Ruling:
+def rate(
+    cfg: Config, recipe: Recipe, steps: int, batch_factor: float, *, trained: bool
+) -> Ruling | None:
     """The heads' learning rate. `batch_factor` is how far the device has enlarged the batch."""
+    if family_of(cfg.model).matches_queries:
+        return None
     factors = {
-        "for narrow heads": narrowing(cfg),
+        "for narrow heads": _narrowing(cfg),
         "for trained heads": _TRAINED_HEADS_RATE if trained else 1,
         "for the batch": math.sqrt(batch_factor),
     }
@@ -206,9 +226,17 @@ def rate(cfg: Config, recipe: Recipe, steps: int, batch_factor: float, *, traine
     return Ruling(float(f"{lr:.2g}"), reason, "recipe")
 
 
+def backbone_share(cfg: Config, recipe: Recipe) -> Ruling | None:
+    """A trained backbone's share of the heads' rate. Its own rate does not follow their width."""
+    if family_of(cfg.model).matches_queries:
+        return None
+    return Ruling(round(min(1, recipe.backbone_share / _narrowing(cfg)), 3), origin="recipe")
+
+
 def validations(images_seen: int, val_images: int) -> Ruling:
-    """Three, so that there is a best, and more while they cost a few percent of the run."""
-    return Ruling(min(10, max(3, images_seen // (12 * max(1, val_images)))), origin="recipe")
+    """Two or three, so that there is a best, and more while they cost a few percent of the run."""
+    passes = images_seen // max(1, val_images)
+    return Ruling(min(10, max(2 if passes < 12 else 3, passes // 12)), origin="recipe")
 
 
 def class_weights(counts: Sequence[int]) -> tuple[float, ...]:

@@ -17,6 +17,7 @@ from mmengine.hooks import Hook
 from ..checkpoints import list_checkpoints, read_checkpoint
 from ..config.files import modules_beside
 from ..config.source import SourceConfig, read_source
+from ..data import Split
 from ..errors import ConfigError
 from ..evaluation.scores import plain_scores, score_line
 from ..messages import option
@@ -78,7 +79,7 @@ class _StoreSplit(Hook):
     """A checkpoint knows which images it was trained on, wherever it is taken."""
 
     def __init__(self, plan: Plan) -> None:
-        self._split = plan.split
+        self._split = plan.split and Split.from_dict(plan.split).without_appearances().to_dict()
 
     def before_save_checkpoint(self, runner: Any, checkpoint: dict) -> None:
         checkpoint["split"] = self._split

@@ -30,10 +30,13 @@ def test_a_run_from_another_keeps_its_inputs_widths_and_split(planned, trained):
     plan, cfg = planned(MASK_RCNN, load_from=run.work_dir)
     assert (plan.image_size, plan.origins["image_size"]) == (64, "earlier run")
     build(cfg).load_state_dict(earlier.state_dict)
-    assert (
-        plan.split
-        == earlier.extra["split"]
-        == json.loads((run.work_dir / "split.json").read_text())
+    assert plan.split == json.loads((run.work_dir / "split.json").read_text())
+
+
+def test_a_checkpoint_lists_its_images_and_shows_none_of_them(trained):
+    lines = read_checkpoint(trained("detection").work_dir).extra["split"]["train"]
+    assert len(lines) == 8 and all(
+        re.fullmatch(r"\S+ \| 80x64 [0-9a-f]{16}", line) for line in lines
     )
 
 

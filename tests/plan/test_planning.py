@@ -95,6 +95,19 @@ def test_a_resumed_run_needs_none_of_its_flags(planned):
     assert not changed_keys(cfg, planned(MASK_RCNN, resumed=plan, data=None)[1])
 
 
+def test_a_final_config_gives_the_same_run_and_takes_edits(planned, tmp_path):
+    plan, cfg = planned(
+        MASK_RCNN, image_size=96, augment="vflip", cfg_options={"model.neck.num_outs": 5}
+    )
+    save_config(cfg, tmp_path / "run/final.py")
+    again, rebuilt = planned(tmp_path / "run/final.py", data=None)
+    assert not changed_keys(cfg, rebuilt)
+    assert (again.origins["image_size"], again.overrides) == ("flag", plan.overrides)
+    cfg.optim_wrapper.optimizer.lr = 0.5
+    save_config(cfg, tmp_path / "run/edited.py")
+    assert planned(tmp_path / "run/edited.py", resumed=plan, data=None)[0].lr == 0.5
+
+
 def test_the_users_own_length_and_intervals_hold(planned, inheriting):
     _, cfg = planned(inheriting(MASK_RCNN, "train_cfg = dict(max_epochs=20, val_interval=5)"))
     assert (cfg.train_cfg.max_epochs, cfg.train_cfg.val_interval) == (20, 5)

@@ -53,12 +53,13 @@ def test_a_flag_or_the_config_overrides_a_rule(planned, boxes, inheriting):
     [
         ((320, 256), (60, 60), 256, None),  # not enlarged for nothing
         ((256, 256), (8, 8), 384, None),
-        ((2000, 1500), (200, 200), 800, None),
+        ((2000, 1500), (60, 60), 800, None),
+        ((2000, 1500), (200, 200), 448, None),  # on a CPU
         ((2000, 1500), (10, 10), 800, 512),
     ],
 )
 def test_the_size_follows_the_images_and_their_objects(planned, boxes, image, box, size, tile):
-    plan, cfg = planned(FASTER_RCNN, data=boxes(image, box, 3))
+    plan, cfg = planned(FASTER_RCNN, data=boxes(image, box, 3), device="cpu")
     assert (plan.image_size, plan.tile, cfg.get("tile")) == (size, tile, tile)
     assert min(cfg.val_dataloader.dataset.pipeline[1].scale) == size
 

@@ -1,5 +1,6 @@
-"""Finding the `PACKAGE::FILE` bases of a config, and the packages that hold them."""
+"""Finding a config's `PACKAGE::FILE` bases and their packages, and keeping it plain data."""
 
+import copy
 import inspect
 from importlib.util import find_spec
 from pathlib import Path
@@ -67,3 +68,16 @@ def find_shipped_bases() -> None:
         return upstream(base, filename)
 
     Config._get_cfg_path = staticmethod(get_cfg_path)
+
+
+@repair
+def leave_tta_settings_alone() -> None:
+    """`TestTimeAug` replaces the dicts that it is given by objects, inside the caller's config."""
+    from mmcv.transforms import TestTimeAug
+
+    upstream = TestTimeAug.__init__
+
+    def build(self: TestTimeAug, transforms: list) -> None:
+        upstream(self, copy.deepcopy(transforms))
+
+    TestTimeAug.__init__ = build

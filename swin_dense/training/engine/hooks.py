@@ -239,7 +239,11 @@ def mean_loss(model: Any, loader: Any) -> float:
     losses = []
     for index, batch in zip(loader.sampler, loader, strict=True):
         reseed(0, VALIDATION, index)  # the same anchors and RoIs are sampled every time
-        terms = model._run_forward(model.data_preprocessor(batch, True), mode="loss")
+        model.training = True  # DETRs make their loss's inputs only then. No layer is affected
+        try:
+            terms = model._run_forward(model.data_preprocessor(batch, True), mode="loss")
+        finally:
+            model.training = False
         losses.append(float(model.parse_losses(terms)[0]))
     gathered = [collect_results(losses, len(loader.dataset), "gpu")]
     broadcast_object_list(gathered)

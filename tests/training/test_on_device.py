@@ -72,7 +72,9 @@ def test_resumes_tests_and_predicts_as_on_the_cpu(tiny_config, few_shapes, tmp_p
         assert (results[0].label_map == results[1].label_map).mean() > 0.999
     else:
         assert len(results[0].scores)
-        np.testing.assert_allclose(results[1].scores, results[0].scores, atol=1e-4)
+        # Sparse R-CNN pools from its own boxes six times over, which amplifies rounding.
+        tolerance = dict(atol=1e-4, rtol=0.02 if name.startswith("sparse") else 0)
+        np.testing.assert_allclose(results[1].scores, results[0].scores, **tolerance)
 
 
 @HOOKS.register_module(force=True)

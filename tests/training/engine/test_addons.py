@@ -140,7 +140,7 @@ def test_layer_rates_fall_toward_the_stem_and_keep_the_weight_decay():
     paramwise = dict(custom_keys=dict(norm=dict(decay_mult=0)))
     cfg = Config(dict(optim_wrapper=dict(optimizer=optimizer, paramwise_cfg=paramwise)))
     addons.decay_by_layer(cfg, 0.5)
-    addons.slow_backbone(cfg, 0.25)
+    cfg.optim_wrapper.paramwise_cfg.backbone_lr_mult = 0.25
     names = {parameter: name for name, parameter in model.named_parameters()}
     groups = build_optim_wrapper(model, cfg.optim_wrapper).optimizer.param_groups
     rates = {names[group["params"][0]]: (group["lr"], group["weight_decay"]) for group in groups}

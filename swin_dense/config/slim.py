@@ -3,7 +3,7 @@
 from mmengine.config import Config
 
 from .families import family_of
-from .walk import nodes
+from .walk import as_list, nodes
 
 _STAGE_WIDTHS = (32, 64, 128, 256)
 _HEAD_WIDTH = 32
@@ -66,8 +66,10 @@ def _slim_backbone(backbone: dict) -> None:
 def _connect_to_backbone(model: dict) -> None:
     widths = [_STAGE_WIDTHS[stage] for stage in model["backbone"].get("out_indices", range(4))]
     for name in ("neck", "decode_head", "auxiliary_head", "panoptic_head", "head"):
-        for part in nodes(model.get(name)):
+        parts = as_list(model.get(name))
+        parts = parts[:1] if name == "neck" else parts  # a second neck reads the first
+        for part in nodes(parts):
             if isinstance(part.get("in_channels"), list | tuple):
                 part["in_channels"] = list(widths)
-            elif "in_channels" in part:
+            elif "in_channels" in part and ("in_index" in part or part in parts):
                 part["in_channels"] = widths[part.get("in_index", -1)]

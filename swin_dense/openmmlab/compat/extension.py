@@ -4,6 +4,7 @@ Like the compiled ops, most write into tensors that mmcv's Python side has alloc
 in at least float32.
 """
 
+import math
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.nn.modules.utils import _pair
 
 from ...errors import InstallationError
 from ...ops import roi_align as pooling
+from ...ops.modes import without_autocast
 from ...ops.nms import nms, softnms
 
 __all__ = [
@@ -55,6 +57,43 @@ def roi_align(
     wide = pooling.readable(features)
     settings = pooling.Pooling(_pair(output_size), spatial_scale, sampling_ratio, aligned)
     return pooling.roi_align(wide, rois.to(wide.dtype), settings).to(features.dtype)
+
+
+def modulated_deform_conv2d(
+    features: Tensor,
+    offset: Tensor,
+    mask: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+    deform_groups: int = 1,
+) -> Tensor:
+    """Stands for the whole of mmcv's function. torchvision reads the groups from the shapes."""
+    from torchvision.ops import deform_conv2d  # on first use, since it takes a second
+
+    steps = _pair(stride), _pair(padding), _pair(dilation)
+    size = [
+        (side + 2 * pad - spacing * (kernel - 1) - 1) // step + 1
+        for side, kernel, step, pad, spacing in zip(
+            features.shape[2:], weight.shape[2:], *steps, strict=True
+        )
+    ]
+
+    def as_mmcv_reads(maps: Tensor) -> Tensor:
+        """DyHead and GLIP pass the maps of a larger level. mmcv's kernel never checks their size
+        and reads the start of their memory, and the published weights were trained with that.
+        """
+        shape = maps.shape[1], *size
+        return at_least_float32(maps).flatten(1)[:, : math.prod(shape)].unflatten(1, shape)
+
+    wide = at_least_float32(features)
+    layer = weight.to(wide), None if bias is None else bias.to(wide)
+    with without_autocast(features):
+        output = deform_conv2d(wide, as_mmcv_reads(offset), *layer, *steps, as_mmcv_reads(mask))
+    return output.to(offset.dtype)
 
 
 def _focal_loss(

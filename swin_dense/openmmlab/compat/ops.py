@@ -75,6 +75,14 @@ def provide_roi_align() -> None:
 
 
 @repair
+def provide_modulated_deformable_convolution() -> None:
+    """Without this, DyHead and GLIP say that they need compiled mmcv."""
+    if not has_compiled_ops():
+        name = "modulated_deform_conv2d"
+        replace("mmcv.ops.modulated_deform_conv", name, lambda _: getattr(extension, name))
+
+
+@repair
 def provide_deformable_attention() -> None:
     """Without this, DINO and Mask2Former need compiled mmcv on a GPU, and are slow on the CPU."""
     if has_compiled_ops():

@@ -300,3 +300,32 @@ def test_half_precision_head_outputs_give_float32_boxes():
 
     for actual, expected in zip(boxes(*outputs), boxes(*(x.float() for x in outputs)), strict=True):
         assert torch.equal(actual, expected)
+
+
+@pytest.mark.parametrize(("stride", "map_size"), [(1, (6, 7)), (2, (3, 4)), (1, (11, 13))])
+def test_modulated_deformable_convolution_samples_where_mmcvs_kernel_does(stride, map_size):
+    """The last case is DyHead's: the kernel indexes a larger level's maps as its own."""
+    from mmcv.ops import ModulatedDeformConv2d
+
+    torch.manual_seed(0)
+    layer = ModulatedDeformConv2d(4, 6, 3, stride=stride, padding=1, groups=2).double()
+    layer.bias.data.normal_()
+    image, maps = torch.randn(2, 4, 6, 7).double(), torch.randn(2, 27, *map_size).double()
+    inputs = image.requires_grad_(), maps.requires_grad_(), layer.weight
+    actual = layer(image, maps[:, :18], maps[:, 18:].sigmoid())
+
+    height, width = actual.shape[2:]
+    offsets, masks = maps[:, :18].flatten(1), maps[:, 18:].sigmoid().flatten(1)
+    rows, columns = torch.meshgrid(torch.arange(height), torch.arange(width), indexing="ij")
+    expected = layer.bias[:, None, None]
+    for tap in range(9):
+        place, (down, across) = rows * width + columns, divmod(tap, 3)
+        y = rows * stride - 1 + down + offsets[:, 2 * tap * height * width + place]
+        x = columns * stride - 1 + across + offsets[:, (2 * tap + 1) * height * width + place]
+        grid = torch.stack([x / 3 - 1, y / 2.5 - 1], dim=-1)
+        samples = torch.nn.functional.grid_sample(image, grid, align_corners=True)
+        samples = samples * masks[:, None, tap * height * width + place]
+        weight = layer.weight[:, :, down, across, None, None]
+        expected = expected + torch.nn.functional.conv2d(samples, weight, groups=2)
+    results = [(x, torch.autograd.grad(x.square().sum(), inputs)) for x in (actual, expected)]
+    torch.testing.assert_close(*results)

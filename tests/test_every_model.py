@@ -11,7 +11,7 @@ MODELS = (
     *("mask_rcnn_lite_swin_t_coco", "faster_rcnn_swin_t_coco", "cascade_mask_rcnn_swinv2_t_coco"),
     *("htcpp_swin_b_coco", "atss_swin_t_coco", "sparse_rcnn_swin_t_coco", "dino_swin_t_coco"),
     *("mask2former_swin_t_coco", "mask2former_swin_t_ade20k", "upernet_swin_mixer_t_ade20k"),
-    "swin_t_imagenet",
+    *("swin_t_imagenet", "grounding_dino_swin_t_coco"),
 )
 # Each flag with its two values. A model runs twice, and the second run takes the other values.
 FLAGS = {
@@ -36,7 +36,7 @@ CELLS = [
     for (row, model), second in product(enumerate(MODELS), (0, 1))
 ]
 # What is refused, and the word that the refusal must hold.
-NOT_EXPORTED = ("htcpp", "sparse", "dino", "mask2former")
+NOT_EXPORTED = ("htcpp", "sparse", "dino", "grounding", "mask2former")
 WITHOUT_TTA = ("swin_t_imagenet",)
 
 

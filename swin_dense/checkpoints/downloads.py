@@ -20,6 +20,7 @@ from .files import read_file
 logger = logging.getLogger("swin_dense")
 
 HUB_FILES = ("model.safetensors", "pytorch_model.bin")
+VOCABULARY_FILES = ("vocab.txt", "tokenizer.json")  # either will do
 
 _MEGABYTE = 10**6
 _SECONDS_OF_SILENCE = 30
@@ -41,6 +42,10 @@ def from_hub(repository: str, revision: str | None = None, sha256: str = "") -> 
             if not path.with_name("config.json").exists():  # it holds the class names
                 with contextlib.suppress(EntryNotFoundError):
                     hf_hub_download(repository, "config.json", revision=revision)
+            for name in VOCABULARY_FILES:
+                if _lacks_vocabulary(path):
+                    with contextlib.suppress(EntryNotFoundError):
+                        hf_hub_download(repository, name, revision=revision)
         except Exception as error:  # the classes differ between the hub client's HTTP libraries
             failures.append(error)
             if not isinstance(error, EntryNotFoundError):
@@ -52,8 +57,15 @@ def from_hub(repository: str, revision: str | None = None, sha256: str = "") -> 
     raise WeightsError(
         f"{repository} is not a path on this machine, and downloading it from "
         f"https://huggingface.co/{repository} failed: {cause}\nCheck the name and the connection, "
-        f"or fetch its {HUB_FILES[0]} and config.json into a folder, and give that folder's path."
+        f"or fetch its {HUB_FILES[0]} and config.json, and any {VOCABULARY_FILES[0]}, into a "
+        "folder, and give that folder's path."
     ) from failures[0]
+
+
+def _lacks_vocabulary(weights: Path) -> bool:
+    config = weights.with_name("config.json")
+    reads_text = config.is_file() and b'"text_config"' in config.read_bytes()
+    return reads_text and not any(weights.with_name(name).exists() for name in VOCABULARY_FILES)
 
 
 def from_url(url: str, sha256: str = "") -> Path:

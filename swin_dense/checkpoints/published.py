@@ -38,6 +38,11 @@ def _openmmlab(folder: str, config: str, stamp: str, score: str) -> Published:
     return Published(address, "OpenMMLab", "Apache-2.0", dataset, score, stamp[-8:])
 
 
+def _grounding_dino(size: str, score: str) -> Published:
+    source = f"IDEA-Research/grounding-dino-{size}"
+    return Published(source, "IDEA Research", "Apache-2.0", "COCO", score)
+
+
 def _rcnn(file: str, box: float, mask: float) -> Published:
     return _authors(file, "COCO", f"{box} box AP, {mask} mask AP")
 
@@ -77,6 +82,8 @@ PUBLISHED = {
         "20230228_072924-a654145f",
         "57.2 box AP",
     ),
+    "grounding_dino_swin_t_coco": _grounding_dino("tiny", "48.4 box AP (zero-shot)"),
+    "grounding_dino_swin_b_coco": _grounding_dino("base", "56.7 box AP"),
     "upernet_swin_t_ade20k": _upernet("tiny", 44.51),
     "upernet_swin_s_ade20k": _upernet("small", 47.64),
     "upernet_swin_b_ade20k": _upernet("base", 48.13),

@@ -17,7 +17,7 @@ from ..inference.options import DATASET_FORMATS, PredictOptions
 from .flags import add_flags, keywords_of
 
 _LARGE_LIBRARIES = ("transformers", "timm")
-_WEIGHTS_OF_OTHER_LIBRARIES = re.compile("language_model|text_|timm_model")
+_WEIGHTS_OF_OTHER_LIBRARIES = re.compile("language_backbone|text_encoder|timm_model")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -30,6 +30,8 @@ class Family:
     # A model that matches queries to objects diverges at higher rates, so it keeps its own.
     matches_queries: bool = False
     needs_masks: bool = False
+    # Its classes are a text prompt, so it can look for others than those of its training.
+    prompted: bool = False
     # Where `slim` has to stop short of its usual limits.
     slim_limits: Mapping[str, int] = field(default_factory=dict)
 
@@ -39,6 +41,9 @@ def _has(*keys: str) -> Callable[[Model], bool]:
 
 
 _ROI_LAYERS = (r"\w+_cls", "fc_mask_iou")
+# mmdet builds DINO's decoder only at the full width.
+_SLIM_DETR = dict(out_channels=256, embed_dims=256, num_feats=128, max_per_img=30)
+_SLIM_TEXT = dict(vocab_size=1100, hidden_size=32, num_attention_heads=2, embed_dim=64)
 
 # The first row that recognises a model is its family.
 FAMILIES = (
@@ -65,12 +70,24 @@ FAMILIES = (
         width=("neck.out_channels", 256),
     ),
     Family(
+        "Grounding DINO",
+        _has("language_model", "num_queries"),
+        matches_queries=True,
+        prompted=True,
+        slim_limits=_SLIM_DETR | _SLIM_TEXT,
+    ),
+    Family(
         "DETR",
         _has("num_queries"),
         class_layers=(r"cls_branches\.\d+", "label_embedding"),
         matches_queries=True,
-        # mmdet builds DINO's decoder only at the full width.
-        slim_limits=dict(out_channels=256, embed_dims=256, num_feats=128, max_per_img=30),
+        slim_limits=_SLIM_DETR,
+    ),
+    Family(
+        "GLIP",
+        _has("language_model", "bbox_head"),
+        prompted=True,
+        slim_limits=dict(in_channels=256, feat_channels=256, out_channels=256),  # of its fusion
     ),
     Family("dense detector", _has("bbox_head"), class_layers=(r"\w+_cls(\.\d+)?",)),
     Family(

@@ -137,7 +137,10 @@ def inspect_datasets(
         if sample not in unused and (everything or sample.split in needed)
     ]
     if assigns_sides:
-        _require_splits(dataset, needed, bool(by_model), everything, problems)
+        # A first round has no other labels. A later one has left out the earlier round's.
+        is_first_round = training and not (earlier and earlier.files(VAL))
+        severity = NOTE if everything else WARNING if is_first_round else ERROR
+        _require_splits(dataset, needed, severity if by_model else None, problems)
 
     _validate(dataset, classes, stuff_classes, problems)
     if training:
@@ -273,8 +276,9 @@ def _paint_instances(dataset: Dataset) -> None:
 
 
 def _require_splits(
-    dataset: Dataset, needed: list[str], has_model_labels: bool, lenient: bool, problems: Problems
+    dataset: Dataset, needed: list[str], of_model_labels: str | None, problems: Problems
 ) -> None:
+    """`of_model_labels` is the severity of having no val because a model has made the labels."""
     splits = [name for name, own in dataset.splits().items() if name != TRAIN or own[0].labelled]
     if TRAIN in needed and TRAIN not in splits:
         problems.say(
@@ -283,11 +287,12 @@ def _require_splits(
             "It can be tested as it is. To train, add labelled images in a folder or file "
             "whose name has the word `train`.",
         )
-    elif VAL in needed and VAL not in splits and has_model_labels:
+    elif VAL in needed and VAL not in splits and of_model_labels:
         problems.say(
-            NOTE if lenient else ERROR,  # `check` is often given one round alone
+            of_model_labels,
             "A model's unedited labels are never used for validation, and there are no others",
-            f"Give the dataset of the earlier round with another {option('data')}.",
+            "So no score can be given. Correct the labels of some images, or give the dataset of "
+            f"an earlier round with another {option('data')}.",
         )
     elif VAL in needed and VAL not in splits:
         problems.say(

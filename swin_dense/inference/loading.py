@@ -13,6 +13,7 @@ from ..checkpoints import Checkpoint
 from ..config.inference_steps import evaluation_loader
 from ..config.model import class_count
 from ..config.walk import innermost_dataset
+from ..openmmlab.prompts import set_prompt, takes_prompt
 from ..ops.devices import choose_device
 from ..plan.opening import open_model
 from ..tasks import task_for
@@ -29,7 +30,9 @@ def load_model(
     tta: bool = False,
     max_dets: int | None = None,
     image_size: int | None = None,
+    prompt: Sequence[str] | None = None,
 ) -> CheckpointModel:
+    """`prompt` names the classes of a model that takes text. Other models ignore it."""
     device = choose_device(device)
     flags = dict(image_size=image_size, tile=0 if image_size else None, max_dets=max_dets)
     opened = open_model(checkpoint, config, flags=flags, tta=tta)
@@ -40,6 +43,11 @@ def load_model(
     # A segmentor knows its outputs, whatever its heads are. One channel stands for two classes.
     count = max(2, model.out_channels) if hasattr(model, "decode_head") else class_count(cfg.model)
     names, file = _class_names(cfg, opened.checkpoint, count), opened.checkpoint
+    if prompt and takes_prompt(model):
+        names = tuple(dict.fromkeys(prompt))
+        if require_readable := getattr(model.language_model, "require_readable", None):
+            require_readable(names, file.classes or ())
+    set_prompt(model, names)
     with opened.building(cfg):
         if tta:
             model = MODELS.build({**cfg.tta_model, "module": model})

@@ -86,7 +86,9 @@ class PredictorOptions(Options):
         f"the lowest score kept: a number, NAME=T,NAME=T, or {PER_CLASS} for each class's best "
         "(default: the threshold with the best F1 in validation, or else 0.3)",
     )
-    classes: list[str] | None = setting(_CLASSES, "NAME", "keep only these classes")
+    classes: list[str] | None = setting(
+        _CLASSES, "NAME", "keep only these classes; for Grounding DINO, any names to look for"
+    )
     image_size: int | None = setting(COUNT, "S", "the short side (default: as in validation)")
     nms_iou: float | None = setting(_FRACTION, "X", "the IoU above which a box suppresses another")
     max_dets: int | None = setting(COUNT, "N", "detections per image (default: the model's)")

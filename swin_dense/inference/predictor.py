@@ -48,7 +48,8 @@ class Predictor:
         score_thr: the lowest score of a detection: a number, a dict by class name, or "per-class"
             for each class's best in validation. The default, also for the classes that a dict
             leaves out, is the threshold with the best F1 in validation, or else 0.3.
-        classes: the names of the classes to keep. The default is all.
+        classes: the names of the classes to keep. The default is all. For a model that takes
+            text, such as Grounding DINO, they are the prompt, and may be any names.
         image_size: the short side that images are resized to. The default is validation's.
         nms_iou: the IoU above which a box suppresses another. The default is the model's own.
         max_dets: the most detections per image. The default is the model's own, per tile.
@@ -239,6 +240,7 @@ def _load_model(checkpoint: Any, options: PredictorOptions) -> Model:
         tta=options.tta,
         max_dets=max_dets,
         image_size=options.image_size,
+        prompt=options.classes,
     )
     model.configure(amp=options.amp, nms_iou=options.nms_iou)
     return model

@@ -59,6 +59,8 @@ def build_config(source: SourceConfig, plan: Plan, data: Prepared | None, work_d
         override(cfg, _own_intervals(source, plan))
     override(cfg, late)
     task.choose_best_key(cfg)
+    if data and "val" not in data.splits:  # there are only a model's unedited labels
+        cfg.update(val_dataloader=None, val_cfg=None, val_evaluator=None)
     for variable in ("train_pipeline", "test_pipeline"):  # the loaders hold the ones that run
         cfg.pop(variable, None)
     cfg.update(plan=plan.to_dict(), resume=False)
@@ -72,7 +74,7 @@ def build_inputs(source: SourceConfig, plan: Plan, data: Prepared | None, work_d
     task_for(cfg).use_our_metric(cfg)
     for phase, split in (("train", "train"), ("val", "val"), ("test", "val")):
         if data and cfg.get(f"{phase}_dataloader"):
-            use_split(cfg, phase, data, split)
+            use_split(cfg, phase, data, split if split in data.splits else "train")
     if data and source.shipped and not data.is_paper_dataset:
         cfg.train_dataloader.pop("drop_last", None)  # there may be less than a batch
     if plan.tile is None and cfg.get("tile") and "tile" not in plan.overrides:

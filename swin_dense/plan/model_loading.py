@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
@@ -17,6 +17,7 @@ from ..checkpoints.files import StateDict
 from ..config.families import FAMILIES
 from ..errors import CheckpointError
 from ..messages import option
+from ..openmmlab.prompts import takes_prompt
 from .class_layers import (
     class_dependent_layers,
     feeds_softmax,
@@ -54,6 +55,10 @@ def load_model_weights(
     classes that the checkpoint knows by name take its weights, and other classes and absent layers
     keep the values they have, so initialise the model first. An error leaves it unchanged.
     """
+    if takes_prompt(model):  # no weight belongs to a class
+        checkpoint, classes = replace(checkpoint, classes=None), None
+    if convert := getattr(model, "convert_weights", None):
+        checkpoint = replace(checkpoint, state_dict=convert(checkpoint.state_dict, checkpoint.path))
     own, name = model.state_dict(), str(checkpoint.path)
     layout, fit = _in_our_names(checkpoint, getattr(model, "backbone", None))
     check_values({key: value for key, value in fit.tensors.items() if key in own}, name)

@@ -22,6 +22,7 @@ from ..checkpoints import (
 )
 from ..checkpoints.downloads import is_offline
 from ..config import addons, loaders, model, schedule
+from ..config.families import family_of
 from ..config.model import Pixels
 from ..config.source import SourceConfig
 from ..config.walk import value_at
@@ -181,6 +182,7 @@ def choose_compute(choices: Choices, options: RunOptions, *, trains: bool) -> to
 
 def _choose_start_weights(choices: Choices, options: TrainOptions, once: Once) -> None:
     cfg, shipped = choices.cfg, choices.source.shipped
+    prompted = family_of(cfg.model).prompted
     asked = choices.flags.get("pretrained", "").lower()
     if asked == "imagenet":
         choices.flags["pretrained"] = choices.stated("pretrained") or "imagenet"
@@ -205,9 +207,14 @@ def _choose_start_weights(choices: Choices, options: TrainOptions, once: Once) -
                 f"{cause} {option('pretrained', 'imagenet')} does so without trying."
             )
             return None
-        return Ruling(source, f"trained on {PUBLISHED[str(shipped)].dataset}", "recipe")
+        dataset = "images with text" if prompted else PUBLISHED[str(shipped)].dataset
+        return Ruling(source, f"trained on {dataset}", "recipe")
 
-    choices.choose("load_from", None if choices.same_run else published)
+    start = choices.choose("load_from", None if choices.same_run else published)
+    # Even the paper's recipe for COCO starts from the published model, which knows the words.
+    needs_words = prompted and not (choices.follows_rules or choices.same_run)
+    if needs_words and not start and not choices.user_sets("load_from") and (ruling := published()):
+        choices.record("load_from", ruling.value, ruling.origin, ruling.reason)
 
 
 def _cannot_load(cfg: Config, source: str) -> str | None:
@@ -288,7 +295,8 @@ def _choose_length_and_rates(
     share = partial(rules.backbone_share, cfg, recipe)
     choices.choose("backbone_share", share if trained or values["pretrained"] else None)
 
-    seen, val_images = steps * batch * accumulate, data.splits["val"].images if data else images
+    val_images = data.splits["val"].images if data and "val" in data.splits else images
+    seen = steps * batch * accumulate
     least = choices.choose("validations", partial(rules.validations, seen, val_images)) or 0
     patience = values["patience"] or addons.patience_of(cfg) or 0
     values["validations"] = max(least, _VALIDATIONS_PER_PATIENCE * patience)

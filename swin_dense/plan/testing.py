@@ -7,6 +7,7 @@ from mmengine.config import Config
 
 from ..checkpoints import published_source
 from ..config import loaders, model, pipelines
+from ..config.families import family_of
 from ..config.files import override
 from ..config.walk import as_list, innermost_dataset
 from ..data import Split
@@ -48,7 +49,9 @@ def config_for_test(
     data = None
     if dataset:
         earlier = Split.from_dict(trained.split) if trained and trained.split else Split()
-        chosen = dict(earlier=earlier, classes=checkpoint.classes, splits=[split])
+        takes_any = family_of(cfg.model).prompted and options.names_data
+        classes = None if takes_any else checkpoint.classes
+        chosen = dict(earlier=earlier, classes=classes, splits=[split])
         data = once(partial(prepare_data, cfg, dataset, work_dir, "test", **chosen))
         if trained and not takes_images_of(trained.pixels, data):
             raise DataError(

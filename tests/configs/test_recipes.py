@@ -17,6 +17,7 @@ DROP_PATH = {
     "mask_rcnn_swin_t_1x_coco": 0.1,
     "cascade_mask_rcnn_swin_b_coco": 0.3,
     "htc_swin_b_coco": 0.3,
+    "grounding_dino_swin_b_coco": 0.3,
     "swin_s_imagenet": 0.3,
     "swin_b_imagenet": 0.5,
 }
@@ -33,7 +34,9 @@ UPSTREAM = {
 DETECTORS = [
     name
     for name in shipped_configs()
-    if name.endswith("coco") and not name.startswith(("dino", "mask2former")) and "lite" not in name
+    if name.endswith("coco")
+    and not name.startswith(("dino", "grounding", "mask2former"))
+    and "lite" not in name
 ]
 
 
@@ -51,7 +54,9 @@ def test_size_weights_and_drop_path_follow_the_name(name):
         window = 8 if family == "swinv2" else backbone.get("window_size", 7)  # V2's transfers
         assert backbone.arch in source and f"window{window}" in source
         assert ("swinv2" in source, "mlp" in source) == ("swinv2" in name, "mixer" in name)
-        assert ("22k" in source) == ("22k" in name or "htcpp" in name or backbone.arch == "large")
+        assert ("22k" in source) == (
+            "22k" in name or "htcpp" in name or window == 12 or backbone.arch == "large"
+        )
 
 
 def plain(settings):

@@ -12,7 +12,7 @@ from tests.configs.datasets import SIDE, write_datasets
 from tests.configs.models import build, slimmed
 from tests.support.command import run_python
 
-BOXES_ONLY = ("faster", "atss", "sparse", "dino")
+BOXES_ONLY = ("faster", "atss", "sparse", "dino", "grounding")
 # These differ from another config only in the backbone's size or the schedule.
 SAME_WHEN_SLIMMED = {
     "cascade_mask_rcnn_swin_s_coco": "cascade_mask_rcnn_swin_t_coco",
@@ -68,7 +68,7 @@ def test_trains_every_parameter_and_evaluates(train, name):
     assert set(scores_in(work_dir)) >= expected_scores(name)
     # AdamW keeps a state for exactly those parameters that have had a gradient.
     optimizer = torch.load(work_dir / "iter_2.pth")["optimizer"]
-    keys = [key for key, _ in build(slimmed(name)).named_parameters()]
+    keys = [key for key, p in build(slimmed(name)).named_parameters() if p.requires_grad]
     steps = {keys[index]: int(state["step"]) for index, state in optimizer["state"].items()}
     assert steps == dict.fromkeys(keys, 2)
     assert all(state["exp_avg"].isfinite().all() for state in optimizer["state"].values())

@@ -147,12 +147,15 @@ def correct(kind, name):
 def test_only_corrected_labels_reach_val(predict, perfect, photos, kind):
     task = perfect.task = "segmentation" if kind == "masks" else "detection"
     predict("in", "--save-labels", kind.replace("masks", "coco"))
-    with pytest.raises(DataError, match="unedited labels are never used for validation"):
-        prepare(["out"], task, "prepared")
+    unedited = prepare(["out"], task, "prepared")
+    assert [*unedited.splits] == ["train"] and "no score" in str(unedited.problems)
     correct(kind, "a_1")
     data = prepare(["out"], task, "prepared")
     assert [Path(file).stem for file in data.split.files("val")] == ["a_1"]
     assert len(data.split.files("train")) == 3
+    predict("in", "--save-labels", kind.replace("masks", "coco"), "--out", "later")
+    with pytest.raises(DataError, match="unedited labels are never used for validation"):
+        prepare(["later"], task, "prepared", earlier=data.split)
 
 
 def test_yolo_names_each_image_once(predict, photos):

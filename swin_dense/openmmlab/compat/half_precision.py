@@ -53,7 +53,7 @@ def decode_boxes_in_float32() -> None:
 @repair
 def predict_from_queries_in_float32() -> None:
     """Without this, DINO rounds its boxes and scores, and Sparse R-CNN its scores."""
-    from mmdet.models.dense_heads import DeformableDETRHead, DETRHead
+    from mmdet.models.dense_heads import DeformableDETRHead, DETRHead, GroundingDINOHead
     from mmdet.models.roi_heads import DIIHead
 
     def outside_autocast(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -66,7 +66,7 @@ def predict_from_queries_in_float32() -> None:
 
         return exact
 
-    for head in (DETRHead, DeformableDETRHead):  # each is a few small layers
+    for head in (DETRHead, DeformableDETRHead, GroundingDINOHead):  # each is a few small layers
         head.forward = outside_autocast(head.forward)
     upstream = DIIHead.forward
 

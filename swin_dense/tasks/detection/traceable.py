@@ -37,7 +37,7 @@ class TraceableDetector(Traceable):
     def __init__(self, model: Any) -> None:
         roi_head: Any = getattr(model, "roi_head", None)
         dense_head: Any = getattr(model, "bbox_head", None)
-        if not isinstance(dense_head, mmdet.AnchorHead):
+        if not isinstance(dense_head, mmdet.AnchorHead) or hasattr(model, "language_model"):
             require("architecture", model, mmdet.TwoStageDetector)
             require("RoI head", roi_head, mmdet.StandardRoIHead, mmdet.CascadeRoIHead)
             require("proposal head", getattr(model, "rpn_head", None), mmdet.RPNHead)

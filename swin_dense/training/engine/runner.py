@@ -27,6 +27,7 @@ from ...config.stored import accepted_types
 from ...config.walk import type_name
 from ...errors import ConfigError, DataError, Stopped
 from ...messages import option
+from ...openmmlab.prompts import set_prompt
 from ...ops.devices import choose_device, choose_precision, without_tf32
 from ...outputs import OwnFiles
 from ...plan.model_loading import load_model_weights
@@ -131,7 +132,9 @@ class DenseRunner(Runner):
     def build_model(self, model: Any) -> Any:
         source = self.cfg.get("stored_in")
         with accepted_types(Path(source)) if source else contextlib.nullcontext():
-            return super().build_model(model)
+            built = super().build_model(model)
+        set_prompt(built, self.cfg.get("class_names") or ())
+        return built
 
     def build_logger(self, *args: Any, **kwargs: Any) -> Any:
         logger = super().build_logger(*args, **kwargs)

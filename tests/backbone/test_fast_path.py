@@ -35,7 +35,7 @@ OPTIONS = [
 
 @contextmanager
 def taking(form):
-    """Leaving the fast path is an error. An accelerator keeps qkv in the second stage alone."""
+    """Leaving the fast path is an error. Only the second stage keeps its qkv."""
     layer_by_layer = block.Block._layer_by_layer
 
     def only_for_the_reference(self, *args):
@@ -46,6 +46,7 @@ def taking(form):
         mock.patch.object(block.Block, "_layer_by_layer", only_for_the_reference),
         mock.patch.object(cpu_block, "_tile_tokens", lambda dtype: FORMS[form]),
         mock.patch.object(accelerator, "NARROW", 8),
+        mock.patch.object(cpu_block, "NARROW", 8),
     ):
         yield DEVICE if form == "accelerator" else "cpu"
 

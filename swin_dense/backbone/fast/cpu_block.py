@@ -6,7 +6,7 @@ image that drop path drops does not go through it at all.
 
 Of each token, training keeps each branch's input (2C numbers), qkv (3C) and the MLP's
 pre-activation (4C), and with post-norm each branch's output (2C). The backward pass recomputes the
-norms, attention and GELU, but no linear layer.
+norms, attention and GELU, and no linear layer but a narrow block's qkv.
 """
 
 from collections.abc import Iterator, Sequence
@@ -24,6 +24,9 @@ from .cpu_attention import TiledAttention, plan_tiles
 from .cpu_layers import Backward, GradientSum, Linear, Norm
 
 TILE_BYTES = 4096  # of one channel, for each thread: 1,024 tokens in float32
+# Up to this width, qkv is computed again and not kept. That is the first stage, where it saves a
+# tenth of a step's memory for a hundredth of its time.
+NARROW = 128
 
 Rows = Tensor | slice
 Saved = list[Tensor | None]
@@ -91,6 +94,7 @@ class _Branch:
     norm: Norm
     first: Linear
     last: Linear
+    keeps_wide = True  # whether training keeps the first layer's output
 
     def __init__(self, mask: list[float], settings: Settings, tile_tokens: int) -> None:
         self.images = [i for i, factor in enumerate(mask) if factor]
@@ -120,7 +124,7 @@ class _Branch:
                 y = self.last(self.first_and_mix(y, tile))
             else:
                 y = self.last(self.mix(wide := self.first(y), tile)[0])
-                saved += wide, y if post_norm else None
+                saved += wide if self.keeps_wide else None, y if post_norm else None
             if post_norm:
                 y = self.norm(y.to(x.dtype))[0]
             _put_sum(target, rows, stream, y, self.factor)
@@ -178,6 +182,7 @@ class _AttentionBranch(_Branch):
             self.norm = Norm(w.norm1, w.norm1_bias, settings.eps[0])
             self.first = Linear(w.qkv, w.qkv_bias, settings.dtype)
             self.last = Linear(w.proj, w.proj_bias, settings.dtype)
+            self.keeps_wide = self.first.weight.shape[1] > NARROW
             self.attention = TiledAttention(settings, w.table, w.logit_scales, self.first)
 
     def tiles(self) -> Iterator[tuple[Rows, Any]]:

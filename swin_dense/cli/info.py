@@ -78,7 +78,7 @@ def _print_configs() -> None:
         flops = (f"{multiply_adds / 1e9:.1f} G", shape) if multiply_adds else ("-", "-")
         score = f"* {PUBLISHED[name].score}" if name in PUBLISHED else PAPER_SCORES.get(name, "")
         size = f"{parameters / 1e6:.1f} M" if parameters else "-"
-        rows.append((name, size, *flops, score or "-"))
+        rows.append((name, size, flops[0], flops[1], score or "-"))
     width = max(len(row[0]) for row in rows)
     for row in rows:
         print("{:<{}}  {:>10}  {:>8}  {:<9}  {}".format(row[0], width, *row[1:]))

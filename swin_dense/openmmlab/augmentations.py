@@ -107,7 +107,8 @@ class _Sample:
         masks = results.get("gt_masks")
         outlines = [(0, 0, _NO_MASK)] * len(boxes) if masks is None else _cropped_masks(masks)
         rows = zip(boxes, results["gt_bboxes_labels"], ignored, outlines, strict=True)
-        return cls(image, maps, [_Object(*row, *outline) for *row, outline in rows])
+        objects = [_Object(box, label, flag, *outline) for box, label, flag, outline in rows]
+        return cls(image, maps, objects)
 
     def store(self, results: Results) -> Results:
         height, width = shape = self.image.shape[:2]
@@ -223,7 +224,7 @@ class RandomTilt:
         local = np.column_stack([turn, turn @ corner + shift - start])
         pixels = np.ascontiguousarray(thing.mask, np.uint8)
         mask = cv2.warpAffine(pixels, local, size.tolist(), flags=cv2.INTER_NEAREST)
-        return thing.with_mask(*start.tolist(), mask > 0)
+        return thing.with_mask(int(start[0]), int(start[1]), mask > 0)
 
 
 @TRANSFORMS.register_module()

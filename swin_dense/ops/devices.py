@@ -153,7 +153,8 @@ def without_tf32() -> Iterator[None]:
     torch lets cuDNN round a convolution's inputs to 10 bits, and NVIDIA's containers allow the same
     in matrix products. The switches are process-wide.
     """
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    cudnn: Any = torch.backends.cudnn
+    matmul = torch.backends.cuda.matmul
     switches: list[tuple[Any, str, Any]] = [(each, "allow_tf32", False) for each in (cudnn, matmul)]
     if hasattr(matmul, "fp32_precision"):  # torch 2.9. Once this is set, `allow_tf32` raises
         switches = [(each, "fp32_precision", "ieee") for each in (cudnn.conv, matmul)]

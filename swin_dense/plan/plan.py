@@ -123,8 +123,8 @@ class Plan:
         words |= {"config": "from the config", "earlier run": "as in the earlier run"}
         return self.reasons.get(name) or words.get(self.origins.get(name, ""))
 
-    def _rows(self) -> list[tuple[str, str | None, str]]:
-        """Each line's label, its text, and the fields whose reasons it gives."""
+    def _rows(self) -> list[tuple[str, Any, str]]:
+        """Each line's label, its text if it has one, and the fields whose reasons it gives."""
 
         def unless_usual(name: str, text: object) -> str | None:
             return None if self.origins.get(name, "recipe") in ("recipe", "config") else str(text)

@@ -148,8 +148,8 @@ def _start(
         )
 
     if resumed or (source.is_final and not options.load_from):
-        earlier = resumed or plan_in_config(source)
-        choices = Choices(source, flags, options.cfg_options, earlier, same_run=True)
+        own = resumed or plan_in_config(source)
+        choices = Choices(source, flags, options.cfg_options, own, same_run=True)
         choices.carry_overrides(("",))
         return choices
     earlier = once(lambda: plan_of(read_checkpoint(start))) if start else None

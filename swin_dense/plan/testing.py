@@ -2,6 +2,7 @@
 
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from mmengine.config import Config
 
@@ -43,7 +44,7 @@ def config_for_test(
     require_loader(opened.source, "test")
     trained, checkpoint, split = opened.trained, opened.checkpoint, options.split or "val"
     cfg = opened.choices.cfg
-    dataset = data_source(options, trained and trained.data)
+    dataset = data_source(options, trained.data if trained else None)
     if options.split and not dataset:
         dataset = DataSource((innermost_dataset(cfg.test_dataloader).get("data_root") or "data",))
     data = None
@@ -51,7 +52,7 @@ def config_for_test(
         earlier = Split.from_dict(trained.split) if trained and trained.split else Split()
         takes_any = family_of(cfg.model).prompted and options.names_data
         classes = None if takes_any else checkpoint.classes
-        chosen = dict(earlier=earlier, classes=classes, splits=[split])
+        chosen: dict[str, Any] = dict(earlier=earlier, classes=classes, splits=[split])
         data = once(partial(prepare_data, cfg, dataset, work_dir, "test", **chosen))
         if trained and not takes_images_of(trained.pixels, data):
             raise DataError(

@@ -117,7 +117,9 @@ def train(options: TrainOptions) -> Run | None:
 def _plan_and_announce(
     source: SourceConfig, options: TrainOptions, folder: Path, resumed: Resumable | None
 ) -> tuple[Plan, Config]:
-    plan, data = plan_training(source, options, folder, resumed and resumed.plan, on_rank_zero)
+    plan, data = plan_training(
+        source, options, folder, resumed.plan if resumed else None, on_rank_zero
+    )
     cfg = build_config(source, plan, data, folder)
     _log.info(str(plan))
     advise(plan, source.cfg, cfg, data)

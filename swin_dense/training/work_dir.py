@@ -146,8 +146,8 @@ def resume_from(cfg: Config, plan: Plan, earlier: Resumable) -> None:
         raise CheckpointError(
             f"Cannot resume from {earlier.path}, which is of a different model: {change}. {remedy}"
         )
-    inputs = ({name: getattr(each, name) for name in _INPUTS} for each in (earlier.plan, plan))
-    for change in [*differences(*models, "model", free), *differences(*inputs)]:
+    before, now = ({name: getattr(each, name) for name in _INPUTS} for each in (earlier.plan, plan))
+    for change in [*differences(*models, "model", free), *differences(before, now)]:
         _log.warning(f"The run will not continue exactly as it began: {change}.")
     if earlier.plan.fingerprint not in (None, plan.fingerprint):
         _log.warning(

@@ -10,7 +10,6 @@ from functools import cache, lru_cache
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from ..indices import tokens_of_slots
 from ..reference import inverse_length, position_bias, relative_index, shift_mask, windows_along
@@ -138,7 +137,7 @@ class TiledAttention:
         if not self.needs_softmax:
             weights = scores(math.log2(math.e))
             if tile.masked:  # the mask would leave subnormal weights, which many CPUs are slow on
-                F.threshold_(weights, _NEGLIGIBLE_EXPONENT, -math.inf)
+                torch.threshold_(weights, _NEGLIGIBLE_EXPONENT, -math.inf)
             sums = weights.exp2_().sum(-1, keepdim=True)
             lowest, highest = map(float, sums.aminmax())
             if SAFE_SUMS[0] < lowest and highest < SAFE_SUMS[1]:

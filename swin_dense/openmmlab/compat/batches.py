@@ -45,7 +45,7 @@ def pin_labels_with_their_images() -> None:
         return self
 
     if not hasattr(BaseDataElement, "pin_memory"):
-        BaseDataElement.pin_memory = pin_memory  # type: ignore[attr-defined]
+        BaseDataElement.pin_memory = pin_memory
 
 
 @repair

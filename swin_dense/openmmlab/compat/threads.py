@@ -60,5 +60,5 @@ def let_threads_have_their_own_singletons() -> None:
             cls.get_instance(scope_name, scope_name=scope_name)
             yield
 
-    ManagerMeta._instance_dict = property(get_table, set_table)  # type: ignore[attr-defined]
-    DefaultScope.overwrite_default_scope = classmethod(overwrite_default_scope)  # type: ignore
+    ManagerMeta._instance_dict = property(get_table, set_table)
+    DefaultScope.overwrite_default_scope = classmethod(overwrite_default_scope)

@@ -85,7 +85,7 @@ def with_faster_steps(loader: dict) -> dict:
 
     loader = copy.deepcopy(loader)
     for step in nodes(loader["dataset"]):
-        name = step.get("type")
+        name = step.get("type", "")
         # A user may have registered a step of their own under upstream's name.
         if name in FASTER_STEPS and TRANSFORMS.get(name) is getattr(transforms, name):
             step["type"] = FASTER_STEPS[name]

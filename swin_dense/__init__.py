@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .plan.plan import Plan
     from .tasks.classification.result import Classification
     from .tasks.detection.result import Detections
+    from .tasks.panoptic.result import Panoptic
     from .tasks.segmentation.result import Segmentation
     from .training.runs import Run
 
@@ -28,6 +29,7 @@ __all__ = [
     "Classification",
     "Detections",
     "Export",
+    "Panoptic",
     "Plan",
     "Predictor",
     "Run",
@@ -45,6 +47,7 @@ __all__ = [
 _HOMES = {
     "Classification": ".tasks.classification.result",
     "Detections": ".tasks.detection.result",
+    "Panoptic": ".tasks.panoptic.result",
     "Segmentation": ".tasks.segmentation.result",
     "Plan": ".plan.plan",
     "Run": ".training.runs",

@@ -34,6 +34,7 @@ def _hub(name: str, score: str, sha256: str = "") -> Published:
 def _openmmlab(folder: str, config: str, stamp: str, score: str) -> Published:
     """A stamp ends in the start of the file's SHA-256."""
     dataset = "COCO" if folder.startswith("mmdetection") else "ADE20K"
+    dataset += " panoptic" * config.endswith("panoptic")
     address = f"{_OPENMMLAB}/{folder}/{config}/{config}_{stamp}.pth"
     return Published(address, "OpenMMLab", "Apache-2.0", dataset, score, stamp[-8:])
 
@@ -75,6 +76,18 @@ PUBLISHED = {
         "mask2former_swin-s-p4-w7-224_8xb2-lsj-50e_coco",
         "20220504_001756-c9d0c4f2",
         "49.3 box AP, 46.1 mask AP",
+    ),
+    "mask2former_swin_t_coco_panoptic": _openmmlab(
+        "mmdetection/v3.0/mask2former",
+        "mask2former_swin-t-p4-w7-224_8xb2-lsj-50e_coco-panoptic",
+        "20220326_224553-3ec9e0ae",
+        "53.4 PQ",
+    ),
+    "mask2former_swin_l_coco_panoptic": _openmmlab(
+        "mmdetection/v3.0/mask2former",
+        "mask2former_swin-l-p4-w12-384-in21k_16xb1-lsj-100e_coco-panoptic",
+        "20220407_104949-82f8d28d",
+        "57.6 PQ",
     ),
     "dino_swin_l_coco": _openmmlab(
         "mmdetection/v3.0/dino",
@@ -118,6 +131,15 @@ PUBLISHED = {
     ),
 }
 
+_COCO_STUFF = (
+    "banner, blanket, bridge, cardboard, counter, curtain, door-stuff, floor-wood, flower, fruit, "
+    "gravel, house, light, mirror-stuff, net, pillow, platform, playingfield, railroad, river, "
+    "road, roof, sand, sea, shelf, snow, stairs, tent, towel, wall-brick, wall-stone, wall-tile, "
+    "wall-wood, water-other, window-blind, window-other, tree-merged, fence-merged, "
+    "ceiling-merged, sky-other-merged, cabinet-merged, table-merged, floor-other-merged, "
+    "pavement-merged, mountain-merged, grass-merged, dirt-merged, paper-merged, "
+    "food-other-merged, building-other-merged, rock-merged, wall-other-merged, rug-merged"
+)
 _ADE20K = (
     "wall, building, sky, floor, tree, ceiling, road, bed, windowpane, grass, cabinet, sidewalk, "
     "person, earth, door, table, mountain, plant, curtain, chair, car, water, painting, sofa, "
@@ -177,7 +199,8 @@ def published_classes(path: Path) -> list[str] | None:
 
     from torchvision import models
 
-    if datasets[0] == "COCO":
+    if datasets[0].startswith("COCO"):
         categories = models.detection.MaskRCNN_ResNet50_FPN_Weights.COCO_V1.meta["categories"]
-        return [name for name in categories if name not in ("__background__", "N/A")]
+        things = [name for name in categories if name not in ("__background__", "N/A")]
+        return things if datasets[0] == "COCO" else things + _COCO_STUFF.split(", ")
     return list(models.Swin_T_Weights.IMAGENET1K_V1.meta["categories"])

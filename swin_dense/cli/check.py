@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     flag(
         "--task",
-        choices=["detection", "segmentation", "classification"],
+        choices=["detection", "segmentation", "panoptic", "classification"],
         help="read the labels as a model for this task would (default: what they were made for)",
     )
     flag("--model", metavar="RUN", help="rank the labels that this model takes to be wrong")

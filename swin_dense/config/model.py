@@ -53,15 +53,24 @@ def class_count(model: Mapping[str, Any]) -> int | None:
     return next(counts, None)
 
 
-def set_num_classes(model: dict, count: int) -> None:
+def set_num_classes(model: dict, count: int, stuff: int | None = None) -> None:
+    """Of a panoptic model's classes, the last `stuff` are stuff. None keeps its own number."""
     for head, key in _class_counts(model):
+        own_stuff = head.get("num_stuff_classes", 0)
+        if stuff is None and own_stuff and count != head[key] + own_stuff:
+            raise ConfigError(
+                f"The checkpoint has {count} classes, and the config {head[key]} of things and "
+                f"{own_stuff} of stuff. Give the config that it was trained with."
+            )
         for loss in nodes(head):
             # Mask2Former's loss lists one weight for all classes, and another for "no object".
             weights = loss.get("class_weight")
-            lists_all = isinstance(weights, list) and len(weights) == head[key] + 1
+            lists_all = isinstance(weights, list) and len(weights) == head[key] + own_stuff + 1
             if lists_all and len(set(loss["class_weight"][:-1])) == 1:
                 loss["class_weight"] = loss["class_weight"][:1] * count + loss["class_weight"][-1:]
-        head[key] = count
+        if stuff is not None and "num_stuff_classes" in head:
+            head["num_stuff_classes"] = stuff
+        head[key] = count - head.get("num_stuff_classes", 0)
 
 
 def set_class_weights(cfg: Config, weights: Sequence[float]) -> None:

@@ -50,9 +50,9 @@ _TEST_STEPS = (
 # What `test` takes of a stored dataset and metric: nothing that is unpickled, fetched or written.
 _DATASETS = (
     *("ADE20KDataset", "BaseSegDataset", "CityscapesDataset", "ClassFolderDataset"),
-    *("CocoDataset", "PreparedDataset"),
+    *("CocoDataset", "CocoPanopticDataset", "PreparedDataset"),
 )
-_METRICS = ("DetailedIoUMetric", "FastCocoMetric", "TopKAccuracy")
+_METRICS = ("DetailedIoUMetric", "FastCocoMetric", "PanopticQualityMetric", "TopKAccuracy")
 _FILE_SETTINGS = (
     *("backend_args", "file_client_args", "outfile_prefix", "output_dir", "proposal_file"),
     "collect_dir",

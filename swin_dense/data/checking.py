@@ -142,6 +142,8 @@ def _overview(dataset: Dataset, splits: dict[str, SplitCounts]) -> str:
         f"Folder:  {', '.join(map(str, dict.fromkeys(dataset.location.tops or [dataset.root])))}",
         f"Format:  {dataset.format}, for {dataset.task}{kind if dataset.task == DETECTION else ''}",
     ]
+    if dataset.stuff_classes:
+        lines.append(f"Stuff:   {', '.join(dataset.stuff_classes)}")
     return "\n".join([*lines, *_sizes(dataset), "", *_table(dataset, [*splits.values()])])
 
 

@@ -21,7 +21,7 @@ IGNORED_LABEL = "__ignore__"
 COCO_STUFF_CLASSES = 183
 
 # Limits, which docs/data.md states too. Label maps hold one byte a pixel, and 255 means "ignore".
-MAX_CLASSES = {DETECTION: 5_000, SEGMENTATION: 255, CLASSIFICATION: 30_000}
+MAX_CLASSES = {DETECTION: 5_000, SEGMENTATION: 255, CLASSIFICATION: 30_000, PANOPTIC: 255}
 MAX_IMAGE_PIXELS = 100_000_000
 MAX_DECODED_IMAGES = 5_000  # up to this many, each image is decoded in full before training
 

@@ -16,6 +16,7 @@ from .checks import instances, masks
 from .description import (
     COCO_STUFF_CLASSES,
     DETECTION,
+    PANOPTIC,
     SEGMENTATION,
     TEST,
     TRAIN,
@@ -43,7 +44,7 @@ from .unlabelled import (
 )
 
 # The training images of COCO, ADE20K and ImageNet, by their number of classes.
-_PAPER_DATASETS = {80: 118_287, 150: 20_210, 1000: 1_281_167}
+_PAPER_DATASETS = {80: 118_287, 133: 118_287, 150: 20_210, 1000: 1_281_167}
 
 _SHORT_SPLITS = {"tr": TRAIN, "ts": TEST, "te": TEST}
 _HELD_OUT = Kind(
@@ -241,7 +242,7 @@ def _clean(
     image_checks.read_images(dataset, problems, identify=not is_paper)
     if dataset.task == SEGMENTATION:
         masks.read_masks(dataset, every_sample, problems)
-    elif dataset.task == DETECTION:
+    elif dataset.task in (DETECTION, PANOPTIC):
         instances.clean_instances(dataset, problems)
 
 
@@ -307,7 +308,7 @@ def _validate(
 ) -> None:
     image_checks.settle_pixels(dataset, problems)
     instances.settle_masks(dataset, problems)
-    if dataset.task == DETECTION:
+    if dataset.task in (DETECTION, PANOPTIC):
         instances.check_crowds(dataset, problems)
     if dataset.task == DETECTION and stuff_classes:
         masks.check_stuff_maps(dataset, stuff_classes, problems)

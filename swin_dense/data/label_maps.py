@@ -50,16 +50,16 @@ def label_map_record(sample: Sample, index: Mapping[str, int]) -> dict[str, Any]
         record["background"] = index.get(background_of(list(index)), IGNORE)
         # A box does not say which of its pixels are the object's, so it is ignored.
         record["shapes"] = [
-            *((IGNORE, _shape(each)) for each in instances if not each.outline),
+            *((IGNORE, shape_of(each)) for each in instances if not each.outline),
             *((index.get(each.name, IGNORE), each.outline) for each in instances if each.outline),
-            *((IGNORE, _shape(region)) for region in sample.ignored),
+            *((IGNORE, shape_of(region)) for region in sample.ignored),
         ]
     if sample.facts and sample.facts.nodata:
         record.setdefault("shapes", []).append((IGNORE, sample.facts.nodata))
     return record
 
 
-def _shape(instance: Instance) -> Outline:
+def shape_of(instance: Instance) -> Outline:
     return instance.outline or [rectangle(box_of(instance))]
 
 

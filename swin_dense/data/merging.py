@@ -18,8 +18,16 @@ def merge_datasets(datasets: Sequence[Dataset], problems: Problems) -> Dataset:
         matched = _matches(dataset.classes, classes)
         _rename(dataset, {name: matched[name] or name for name in dataset.classes})
         dataset.classes = [matched[name] or name for name in dataset.classes]
+        dataset.stuff_classes = [matched[name] or name for name in dataset.stuff_classes]
         classes = list(dict.fromkeys(classes + dataset.classes))
+    stuff = [name for name in classes if any(name in each.stuff_classes for each in datasets)]
+    classes = [name for name in classes if name not in stuff] + stuff
     for dataset in datasets:
+        if mixed := sorted({*stuff} & {*dataset.classes} - {*dataset.stuff_classes}):
+            summary = (
+                f"Things in {dataset.root} that are stuff in another dataset: {listing(mixed)}"
+            )
+            problems.say(ERROR, summary, "Make each class one or the other, or rename it.")
         lacking = [name for name in classes if name not in dataset.classes]
         if lacking and dataset.task == DETECTION:
             problems.say(
@@ -33,6 +41,7 @@ def merge_datasets(datasets: Sequence[Dataset], problems: Problems) -> Dataset:
         format=" + ".join(dict.fromkeys(dataset.format for dataset in datasets)),
         samples=[sample for dataset in datasets for sample in dataset.samples],
         classes=classes,
+        stuff_classes=stuff,
         category_ids={},
         location=replace(datasets[0].location, tops=tops),
     )

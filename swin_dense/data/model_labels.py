@@ -87,7 +87,7 @@ def _unedited(file: Path, samples: Sequence[Sample], own: OwnFiles) -> Sequence[
         return samples if labels.get(MARK) == labelme_mark(labels["shapes"]) else []
     annotations = defaultdict(list)
     for annotation in labels["annotations"]:
-        annotations[annotation["image_id"]].append(annotation)
+        annotations[annotation["image_id"]] += annotation.get("segments_info", [annotation])
     ids = {i["id"] for i in labels["images"] if i.get(MARK) == coco_mark(annotations[i["id"]])}
     return [sample for sample in samples if sample.id in ids]
 

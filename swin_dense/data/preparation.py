@@ -15,6 +15,7 @@ from .description import (
     COCO_STUFF_CLASSES,
     DETECTION,
     MAX_DECODED_IMAGES,
+    PANOPTIC,
     SEGMENTATION,
     TRAIN,
     VAL,
@@ -25,6 +26,7 @@ from .description import (
 from .inspection import Inspection, inspect_datasets, paused_collector
 from .label_maps import label_map_record
 from .problems import Problem
+from .segments import segment_record
 from .split_record import Split, entries_of
 from .statistics import Statistics, measure
 from .text import read_bytes
@@ -32,6 +34,7 @@ from .text import read_bytes
 Record = dict[str, Any]
 
 _PATH_KEYS = ("file_name", "stuff_map", "image", "mask")
+_RECORDS = {SEGMENTATION: label_map_record, PANOPTIC: segment_record}
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,7 @@ class Prepared:
     task: str
     format: str
     classes: list[str]
+    stuff_classes: int  # for a panoptic model: so many of the last `classes` are stuff
     splits: dict[str, PreparedSplit]
     split: Split  # the earlier one, and the images that are new in train and val
     statistics: Statistics  # of the first of `splits`
@@ -118,7 +122,7 @@ def prepare(
         if task == DETECTION:
             lists = _coco_lists(dataset, name, samples)
         else:
-            record = label_map_record if task == SEGMENTATION else _class_record
+            record = _RECORDS.get(task, _class_record)
             lists = {"samples": (record(sample, index) for sample in samples)}
         digest.update(_write_lists(file, lists, thorough=len(samples) <= MAX_DECODED_IMAGES))
         outlined = [bool(each.outline) for sample in samples for each in sample.instances]
@@ -132,6 +136,7 @@ def prepare(
         task=task,
         format=dataset.format,
         classes=dataset.classes,
+        stuff_classes=len(dataset.stuff_classes),
         splits=written,
         split=_grown_split(inspection),
         statistics=measure(dataset, first),

@@ -10,8 +10,9 @@ from ..images import read_image, rle
 from ..images.drawing import draw_caption, draw_instances, draw_label_map
 from ..outputs import OUTPUT_MARKER, OwnFiles, claim_output
 from ..progress import tracked
-from .description import DETECTION, SEGMENTATION, Dataset, Sample, spread
+from .description import DETECTION, PANOPTIC, SEGMENTATION, Dataset, Sample, spread
 from .label_maps import label_map_record, read_label_map
+from .segments import class_and_object_maps, paint_segments, segment_record
 
 _MAX_SIDE = 2048
 
@@ -54,6 +55,14 @@ def _picture(sample: Sample, dataset: Dataset, index: dict[str, int]) -> Image.I
     if dataset.task == SEGMENTATION:
         labels = read_label_map(label_map_record(sample, index))
         return draw_label_map(image, labels, dataset.classes, max_side=_MAX_SIDE)
+    if dataset.task == PANOPTIC:
+        segments = segment_record(sample, index)["segments"]
+        labels, things = class_and_object_maps(
+            paint_segments(segments, *sample.size[::-1]),
+            [each["label"] for each in segments],
+            len(dataset.classes) - len(dataset.stuff_classes),
+        )
+        return draw_label_map(image, labels, dataset.classes, objects=things, max_side=_MAX_SIDE)
     if dataset.task != DETECTION:
         return draw_caption(image, [sample.label or "no label"], max_side=_MAX_SIDE)
     objects = sample.instances

@@ -116,7 +116,9 @@ def check(
         predictor = None if model is None else Predictor(model, device=device)
         if predictor and task not in (None, predictor.task):
             raise ConfigError(f"{model} is a {predictor.task} model. Leave {option('task')} out.")
-        task = predictor.task if predictor else task
+        if predictor:
+            task = predictor.task
+            TASKS[task].require_applicable({"model": model})
         found = check_dataset(data, task=task, show_dir=show_dir, show_limit=show_limit, **reading)
         if predictor is None or found.format is None:
             return found

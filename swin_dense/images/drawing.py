@@ -76,22 +76,29 @@ def draw_instances(
 
 
 def draw_label_map(
-    image: np.ndarray, label_map: np.ndarray, names: Sequence[str], *, max_side: int = MAX_SIDE
+    image: np.ndarray,
+    label_map: np.ndarray,
+    names: Sequence[str],
+    *,
+    objects: np.ndarray | None = None,
+    max_side: int = MAX_SIDE,
 ) -> Image.Image:
-    """Class colours, names on large regions, and a legend. Values with no name stay unpainted."""
+    """Class colours, names on large regions, and a legend. Values with no name stay unpainted.
+
+    `objects` is a map of the same size, whose regions get white borders.
+    """
     picture = _canvas(image, max_side)
     rows_of = _nearest(label_map.shape[0], picture.height)
     columns_of = _nearest(label_map.shape[1], picture.width)
     for rows in strips(picture.height, picture.width):
-        above = rows_of[max(rows.start - 1, 0)]
-        labels = label_map[np.append(above, rows_of[rows])][:, columns_of]
-        edge = labels[1:] != labels[:-1]
-        labels = labels[1:]
-        edge[:, 1:] |= labels[:, 1:] != labels[:, :-1]
+        strip = np.ix_(np.append(rows_of[max(rows.start - 1, 0)], rows_of[rows]), columns_of)
+        labels, edge = _with_edges(label_map[strip])
         opacity = np.where(edge, np.uint8(230), np.uint8(120))
         opacity[(labels < 0) | (labels >= len(names))] = 0
         paint = palette().take(labels.astype(np.uint8), axis=0)
         picture.paste(Image.fromarray(paint), (0, rows.start), Image.fromarray(opacity))
+        if objects is not None:
+            picture.paste(_PAPER, (0, rows.start), Image.fromarray(_with_edges(objects[strip])[1]))
 
     shares = class_pixel_counts(label_map, len(names)) / label_map.size
     present = [int(label) for label in np.argsort(-shares, kind="stable") if shares[label] > 0]
@@ -168,6 +175,13 @@ def _text_size(picture: Image.Image) -> int:
 
 def _nearest(source: int, target: int) -> np.ndarray:
     return (2 * np.arange(target) + 1) * source // (2 * target)
+
+
+def _with_edges(strip: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """All rows but the first, and where they differ from the pixel above or on the left."""
+    values, edge = strip[1:], strip[1:] != strip[:-1]
+    edge[:, 1:] |= values[:, 1:] != values[:, :-1]
+    return values, edge
 
 
 def _paint_mask(

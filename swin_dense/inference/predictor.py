@@ -112,7 +112,7 @@ class Predictor:
 
     @property
     def task(self) -> str:
-        """One of "detection", "segmentation" and "classification"."""
+        """One of "detection", "segmentation", "panoptic" and "classification"."""
         return self._model.task
 
     @property
@@ -136,7 +136,7 @@ class Predictor:
         score_thr: Threshold | str | None = None,
         on_tile: OnTile | None = None,
     ) -> Any:
-        """Predict on one image, and return a `Detections`, `Segmentation` or `Classification`.
+        """Predict on one image, and return the task's result, such as a `Detections`.
 
         The image is a path, a file's bytes, a PIL image, an H x W x C array in RGB order or a
         C x H x W tensor. The keywords are those of `predict`.

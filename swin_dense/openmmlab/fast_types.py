@@ -22,6 +22,11 @@ def use_fast_types(model: dict[str, Any]) -> None:
     parts = [model[name] for name in ("neck", "rpn_head", "decode_head") if name in model]
     if _name(roi_head := model.get("roi_head", {})).removeprefix("Fast") in _ROI_HEADS:
         parts += [roi_head, *roi_head.values()]
+    fusion = model.get("panoptic_fusion_head")
+    if _name(fusion) == "MaskFormerFusionHead" and (model.get("test_cfg") or {}).get(
+        "panoptic_on", True
+    ):
+        model["panoptic_fusion_head"]["type"] = "FastMaskFormerFusionHead"
     for part in parts:
         for settings in part if isinstance(part, list | tuple) else [part]:
             name = _name(settings)

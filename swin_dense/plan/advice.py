@@ -8,6 +8,7 @@ from ..config import model, schedule
 from ..config.walk import value_at
 from ..data import Prepared
 from ..messages import option
+from ..tasks import TASKS
 from . import rules
 from .plan import Plan
 
@@ -72,6 +73,8 @@ def _warn(plan: Plan, cfg: Config, data: Prepared | None) -> None:
             if limit == queries
             else f"Raise {option('max_dets')}"
         )
+        if not TASKS[plan.task].finds_objects:
+            limit, remedy = queries or limit, "Raise the model's `num_queries`"
         _log.warning(
             f"An image holds {statistics.most_objects} objects, and the model finds at most "
             f"{limit}. {remedy}."
@@ -83,6 +86,7 @@ def _warn(plan: Plan, cfg: Config, data: Prepared | None) -> None:
     if (
         plan.image_size
         and not plan.tile
+        and TASKS[plan.task].can_tile
         and (tiles := rules.tile(statistics, plan.image_size, finds_objects=bool(limit)))
     ):
         _log.warning(f"Try {option('tile', tiles.value)}: {tiles.reason}.")

@@ -96,7 +96,7 @@ def fit_model(cfg: Config, plan: Plan) -> None:
     """Apply what training, testing and prediction share: the model's shape, and its inputs."""
     cfg.task = plan.task
     if plan.data:
-        model.set_num_classes(cfg.model, len(plan.classes))
+        model.set_num_classes(cfg.model, len(plan.classes), plan.stuff_classes)
         model.fit_to_labels(cfg, plan.masks, plan.stuff_maps)
     if plan.data or plan.pixels.type != "uint8":
         model.set_pixels(cfg, plan.pixels)
@@ -111,6 +111,7 @@ def fit_model(cfg: Config, plan: Plan) -> None:
         generator.update(scales=list(plan.anchors.scales), ratios=list(plan.anchors.ratios))
     override(cfg, _early_overrides(cfg, plan))
     copy_variables(cfg, {*plan.overrides})
+    task_for(cfg).complete_config(cfg)
     use_fast_types(cfg.model)
     cfg.pop("tile", None)
     if plan.tile and not task_for(cfg).can_tile:

@@ -183,6 +183,7 @@ def open_model(
                 f"{opened.path} is a {opened.task} model, but {source.name} is for {task}. "
                 "Give the config that it was trained with."
             )
+        task_for(source.cfg).require_applicable({**(flags or {}), "tta": tta})
         if tta and not (source.cfg.get("tta_model") and source.cfg.get("tta_pipeline")):
             raise ConfigError(
                 f"{option('tta')} needs `tta_model` and `tta_pipeline`, and {source.name} has "
@@ -197,7 +198,7 @@ def open_model(
             choices.choose(name)
         choices.values["tile"] = choices.values["tile"] or None
         if trained:
-            kept = ("recipe", "data", "classes", "masks", "stuff_maps", "pixels")
+            kept = ("recipe", "data", "classes", "stuff_classes", "masks", "stuff_maps", "pixels")
             choices.values.update({name: getattr(trained, name) for name in kept})
     return OpenedModel(opened, trained, source, choices, trusted=bool(given))
 

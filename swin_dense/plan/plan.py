@@ -44,6 +44,7 @@ class Plan:
     fingerprint: str | None = None  # of the images and labels, wherever they lie
     split: dict[str, Any] | None = field(default=None, repr=False)  # each image's side
     classes: tuple[str, ...] = ()
+    stuff_classes: int = 0  # for a panoptic model: so many of the last `classes` are stuff
     masks: Masks = "all"
     stuff_maps: bool = True
     pixels: Pixels = field(default_factory=Pixels)

@@ -64,6 +64,7 @@ def plan_training(
     """Return the plan, and the dataset as it was prepared in `work_dir`."""
     require_loader(source, "train")
     task = task_for(source.cfg)
+    task.require_applicable(vars(options))
     choices = _start(source, options, resumed, once)
     choices.values.update(config=Path(source.name).name, task=task.name, processes=get_world_size())
     choices.values.update(ema=options.ema, patience=options.patience, val_loss=options.val_loss)
@@ -81,7 +82,7 @@ def plan_training(
         masks = "none" if not data.has_masks else "some" if data.partly_outlined else "all"
         choices.values.update(data=dataset, fingerprint=data.fingerprint, masks=masks)
         choices.values.update(classes=tuple(data.classes), stuff_maps=data.has_stuff_maps)
-        choices.values["split"] = data.split.to_dict()
+        choices.values.update(split=data.split.to_dict(), stuff_classes=data.stuff_classes)
 
     default = Ruling("finetune" if data and not data.is_paper_dataset else "paper", origin="recipe")
     recipe = choices.choose("recipe", lambda: default if source.shipped else None)
@@ -235,8 +236,9 @@ def _choose_inputs(choices: Choices, data: Prepared | None, *, on_cpu: bool) -> 
         by_data = partial(rule, data.statistics) if data and applies else None
         return choices.choose(name, by_data, with_weights=True)
 
-    resizes = size and task_for(choices.cfg).can_tile  # a classifier keeps its weights' size
-    may_tile = resizes and not choices.user_sets(*SETTINGS["image_size"].keys)
+    task = task_for(choices.cfg)
+    resizes = size and not task.keeps_image_size
+    may_tile = resizes and task.can_tile and not choices.user_sets(*SETTINGS["image_size"].keys)
     sized = dict(stated=size, finds_objects=limit is not None)
     tile = choices.values["tile"] = choose("tile", partial(rules.tile, **sized), may_tile) or None
     resize = partial(rules.image_size, **sized, on_cpu=on_cpu)
@@ -244,11 +246,12 @@ def _choose_inputs(choices: Choices, data: Prepared | None, *, on_cpu: bool) -> 
     turned = "rot90" in (choices.choose("augment") or ())
     seen = dict(cfg=choices.cfg, size=None if tile else size, turned=turned)
     choose("anchors", partial(rules.anchors, **seen, stated=anchors), anchors)
-    limit = choose("max_dets", partial(rules.max_dets, stated=limit, tile=tile), limit)
+    has_limit = limit and task.finds_objects
+    limit = choose("max_dets", partial(rules.max_dets, stated=limit, tile=tile), has_limit)
     choose("flip", rules.flip)
     if data and choices.follows_rules and not choices.same_run:
         # A further round of labels may be more crowded than the first, or bring a sided class.
-        crowded = rules.max_dets(data.statistics, limit, tile) if limit else None
+        crowded = rules.max_dets(data.statistics, limit, tile) if has_limit else None
         for name, ruling in dict(max_dets=crowded, flip=rules.flip(data.statistics)).items():
             if ruling and choices.origins[name] == "earlier run":
                 choices.record(name, ruling.value, ruling.origin, ruling.reason)

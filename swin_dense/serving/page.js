@@ -138,7 +138,7 @@ async function predict(file) {
     const scale = Math.max(1, LEAST_SIDE / Math.max(photo.width, photo.height));
     canvas.width = Math.round(photo.width * scale);
     canvas.height = Math.round(photo.height * scale);
-    const drawer = await (answer.detections ? detections : answer.regions ? regions : classes)(answer);
+    const drawer = await (answer.detections ? detections : answer.low ? regions : classes)(answer);
     signal.throwIfAborted();
     show = drawer;
     slider.min = answer.least_score;

@@ -50,6 +50,11 @@ class Region(_OfClass):
     pixels: int
 
 
+class Segment(Detection):
+    is_thing: bool
+    pixels: int
+
+
 class Detections(_Entry):
     """A detector's answer."""
 
@@ -61,6 +66,12 @@ class Segmentation(_Entry):
 
     label_map: str = Field(description="a PNG of each pixel's label, as a data URL")
     regions: list[Region]
+
+
+class Panoptic(_Entry):
+    """A panoptic model's answer."""
+
+    segments: list[Segment] = Field(description="surest first; their masks do not overlap")
 
 
 class Classification(_Entry, ScoredClass):
@@ -88,7 +99,7 @@ class Error(_Answer):
     detail: str = Field(description="the cause and the remedy")
 
 
-Prediction = Detections | Segmentation | Classification
+Prediction = Detections | Segmentation | Panoptic | Classification
 
 _FILE = {"type": "string", "format": "binary"}
 IMAGE_BODY = {

@@ -1,4 +1,4 @@
-"""All that differs between detection, segmentation and classification, in a folder for each.
+"""All that differs between the tasks, in a folder for each.
 
 A task has two halves. The package itself holds the half that needs no torch (see `base.Task`), and
 its module `openmmlab` holds the other (see `openmmlab.OpenMMLabTask`).
@@ -11,13 +11,15 @@ from ..errors import ConfigError
 from .base import Task
 from .classification import ClassificationTask
 from .detection import DetectionTask
+from .panoptic import PanopticTask
 from .segmentation import SegmentationTask
 
 if TYPE_CHECKING:
     from .openmmlab import OpenMMLabTask
 
 TASKS: dict[str, Task] = {
-    task.name: task for task in (SegmentationTask(), ClassificationTask(), DetectionTask())
+    task.name: task
+    for task in (SegmentationTask(), ClassificationTask(), PanopticTask(), DetectionTask())
 }
 
 
@@ -33,6 +35,6 @@ def task_for(cfg: Mapping[str, Any]) -> "OpenMMLabTask":
     kind = "a panoptic model" if "panoptic_fusion_head" in model else "a model of another kind"
     raise ConfigError(
         f"This config's {type_name(model)} is {kind}. swin-dense runs detectors, instance and "
-        "semantic segmentors, and classifiers. Use OpenMMLab's own tools/train.py for it; "
-        'the backbone type="SwinDense" works there.'
+        "semantic segmentors, panoptic MaskFormers, and classifiers. Use OpenMMLab's own "
+        'tools/train.py for it; the backbone type="SwinDense" works there.'
     )

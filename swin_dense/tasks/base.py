@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
+from ..errors import ConfigError
 from ..images.rasters import Raster
+from ..messages import option
 from ..outputs import OwnFiles
 from ..results import Result
 from ..tiles import Tiling, Window
@@ -56,6 +58,7 @@ class Task:
     headlines: ClassVar[dict[str, str]]  # the main scores: upstream's key -> name in print
     decimals: ClassVar[int]  # COCO's scores are fractions; the others, percentages
     can_tile: ClassVar[bool] = True
+    refused: ClassVar[Mapping[str, str]] = {}  # the options that do not apply, and why
     can_save_labels: ClassVar[bool] = True  # as a dataset, or for a map
     finds_objects: ClassVar[bool] = False  # whether `score_thr`, `max_dets` and `nms_iou` apply
     # An ONNX file's outputs that `decode` does not read, and the inner tensors that it reads.
@@ -66,6 +69,11 @@ class Task:
     def openmmlab(self) -> "OpenMMLabTask":
         """The task with its other half, whose import needs torch."""
         raise NotImplementedError
+
+    def require_applicable(self, options: Mapping[str, Any]) -> None:
+        for name, reason in self.refused.items():
+            if options.get(name):
+                raise ConfigError(f"{option(name)} is not for a {self.name} model: {reason}.")
 
     def decode(
         self, outputs: dict[str, np.ndarray], batch: Sequence[Prepared], metadata: Mapping[str, Any]

@@ -26,6 +26,7 @@ class OpenMMLabTask(Task, ABC):
     dump_metric: ClassVar[str] = "DumpResults"
     recipe: ClassVar[Recipe]  # for fine-tuning
     traceable: ClassVar[type[Traceable]]  # a model as it is exported
+    keeps_image_size: ClassVar[bool] = False  # that of its weights, whatever the data's is
     counted_size: ClassVar[tuple[int, int] | None] = None  # for FLOPs; None: the test size
 
     @abstractmethod
@@ -60,8 +61,8 @@ class OpenMMLabTask(Task, ABC):
         sample.set_metainfo(dict(ori_shape=size, img_shape=size, scale_factor=(1.0, 1.0)))
         self._put_fields(sample, result)
 
-    @abstractmethod
-    def _put_fields(self, sample: Any, result: Any) -> None: ...
+    def _put_fields(self, sample: Any, result: Any) -> None:
+        raise NotImplementedError  # only tiles and export need it
 
     @abstractmethod
     def draw_comparison(
@@ -85,6 +86,9 @@ class OpenMMLabTask(Task, ABC):
         for metric in metrics_of(cfg):
             if type_name(metric) == self.upstream_metric:
                 metric["type"] = self.metric
+
+    def complete_config(self, cfg: Config) -> None:
+        """Set what follows from the model's settings, once the plan has fixed those."""
 
     def choose_best_key(self, cfg: Config) -> None:
         """mmengine's "auto" takes whichever score comes first, such as pixel accuracy."""

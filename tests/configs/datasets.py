@@ -4,12 +4,13 @@ import json
 import shutil
 
 import numpy as np
-from mmdet.datasets import CocoDataset
+from mmdet.datasets import CocoDataset, CocoPanopticDataset
 from PIL import Image
 from pycocotools import mask as coco_mask
 
 from swin_dense.data.stuff_maps import draw_stuff_maps
 from swin_dense.demo.shapes import write_shapes
+from tests.support.scenes import write_scenes
 from tests.support.tiny import write_class_folders
 
 SIDE = 64
@@ -19,6 +20,7 @@ _SKY = 157
 def write_datasets(root):
     _write_coco(root / "data/coco")
     _write_ade20k(root / "data/ade/ADEChallengeData2016", root / "data/coco")
+    _write_panoptic(root / "data/coco")
     write_class_folders(root / "data/imagenet")
     return root
 
@@ -47,6 +49,12 @@ def _write_coco(root):
         image.unlink()
     for file in root.glob("annotations/*.json"):
         file.write_text(file.read_text().replace(".png", ".jpg"))
+
+
+def _write_panoptic(root):
+    names = CocoPanopticDataset.METAINFO
+    kinds = dict(things=names["thing_classes"], stuff=names["stuff_classes"])
+    write_scenes(root, dict(train2017=4, val2017=2), side=SIDE, **kinds)
 
 
 def _write_ade20k(root, coco):

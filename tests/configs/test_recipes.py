@@ -26,6 +26,10 @@ EPOCHS = {"mask_rcnn_swin_t_1x_coco": (8, 11, 12), "htcpp": (63, 69, 72)}
 UPSTREAM = {
     "mask2former_swin_t_coco": "mmdet::mask2former/mask2former_swin-t-p4-w7-224_8xb2-lsj-50e_coco",
     "mask2former_swin_s_coco": "mmdet::mask2former/mask2former_swin-s-p4-w7-224_8xb2-lsj-50e_coco",
+    "mask2former_swin_t_coco_panoptic": "mmdet::mask2former/"
+    "mask2former_swin-t-p4-w7-224_8xb2-lsj-50e_coco-panoptic",
+    "mask2former_swin_l_coco_panoptic": "mmdet::mask2former/"
+    "mask2former_swin-l-p4-w12-384-in21k_16xb1-lsj-100e_coco-panoptic",
     "dino_swin_l_coco": "mmdet::dino/dino-5scale_swin-l_8xb2-12e_coco",
     "mask2former_swin_t_ade20k": "mmseg::mask2former/mask2former_swin-t_8xb2-160k_ade20k-512x512",
     "mask2former_swin_l_ade20k": "mmseg::mask2former/"
@@ -99,6 +103,10 @@ def test_query_models_have_upstreams_augmentation():
     ours = config("mask2former_swin_t_coco").train_dataloader.dataset.pipeline
     theirs = get_config(f"{UPSTREAM['mask2former_swin_t_coco']}.py").train_pipeline
     for step, upstream in zip(ours[1:], theirs[1:], strict=True):
+        assert dict(step).items() <= dict(upstream).items()
+    ours = config("mask2former_swin_t_coco_panoptic").train_dataloader.dataset.pipeline
+    theirs = get_config(f"{UPSTREAM['mask2former_swin_t_coco_panoptic']}.py").train_pipeline
+    for step, upstream in zip(ours[2:], theirs[2:], strict=True):
         assert dict(step).items() <= dict(upstream).items()
 
 

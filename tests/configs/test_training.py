@@ -31,6 +31,8 @@ SAME_WHEN_SLIMMED = {
 
 
 def expected_scores(name):
+    if name.endswith("panoptic"):
+        return {"coco_panoptic/PQ", "coco_panoptic/PQ_th", "coco_panoptic/PQ_st"}
     if name.endswith("coco"):
         return {"coco/bbox_mAP"} | (set() if name.startswith(BOXES_ONLY) else {"coco/segm_mAP"})
     return {"mIoU"} if name.endswith("ade20k") else {"accuracy/top1", "accuracy/top5"}

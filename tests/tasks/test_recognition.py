@@ -17,6 +17,7 @@ def upstreams(name):
     [
         ("mmdet::_base_/models/retinanet_r50_fpn.py", "detection"),
         ("mmdet::mask2former/mask2former_r50_8xb2-lsj-50e_coco.py", "detection"),
+        ("mmdet::mask2former/mask2former_r50_8xb2-lsj-50e_coco-panoptic.py", "panoptic"),
         ("mmseg::_base_/models/ocrnet_r50-d8.py", "segmentation"),
     ],
 )
@@ -28,10 +29,6 @@ def test_upstreams_models(name, task):
     ("name", "refusal"),
     [
         ("mmdet::panoptic_fpn/panoptic-fpn_r50_fpn_1x_coco.py", "PanopticFPN is a panoptic"),
-        (
-            "mmdet::mask2former/mask2former_r50_8xb2-lsj-50e_coco-panoptic.py",
-            "Mask2Former is a panoptic",
-        ),
         ("mmseg::_base_/models/vpd_sd.py", "DepthEstimator is a model of another kind"),
     ],
 )

@@ -127,7 +127,7 @@ def test_every_row_is_a_shipped_configs():
 )
 def test_openmmlabs_rows_agree_with_its_own_index(name):
     row = PUBLISHED[name]
-    package = "mmdet" if row.dataset == "COCO" else "mmseg"
+    package = "mmdet" if row.dataset.startswith("COCO") else "mmseg"
     folder = (
         Path(find_spec(package).origin).with_name(".mim") / "configs" / row.source.split("/")[5]
     )

@@ -36,6 +36,7 @@ class OpenMMLabClassification(ClassificationTask, OpenMMLabTask):
     metric = "TopKAccuracy"
     recipe = recipes.FOR_CLASSIFIERS
     traceable = TraceableClassifier
+    keeps_image_size = True
 
     def recognises(self, model: Mapping[str, Any]) -> bool:
         return "num_classes" in (model.get("head") or {})

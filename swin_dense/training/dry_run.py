@@ -12,6 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from mmengine.config import Config
 from mmengine.hooks import Hook
@@ -89,7 +90,7 @@ def rehearse(cfg: Config, pictures: OwnFiles | None = None) -> str:
     runner.register_hook(stopwatch)
     if pictures:  # from a loader of their own, since an InfiniteSampler can be read only once
         loader = runner.build_train_loop(copy.deepcopy(cfg.train_cfg)).dataloader
-        on_rank_zero(lambda: _draw_first_samples(loader, cfg.class_names, pictures))
+        on_rank_zero(lambda: _draw_first_samples(loader, cfg, pictures))
     loop = runner.train_loop
     steps = loop.max_iters
     validations = math.ceil((cfg.train_cfg.get("max_epochs") or steps) / loop.val_interval)
@@ -105,25 +106,30 @@ def rehearse(cfg: Config, pictures: OwnFiles | None = None) -> str:
     )
 
 
-def _draw_first_samples(loader: Any, names: Sequence[str], pictures: OwnFiles) -> None:
+def _draw_first_samples(loader: Any, cfg: Config, pictures: OwnFiles) -> None:
     claim_output(pictures.folder)
     with contextlib.closing(loader.from_step(0)) as steps:
         batches = (batch for step in steps for batch in step)
         samples = (s for b in batches for s in zip(b["inputs"], b["data_samples"], strict=True))
         for name, (pixels, sample) in zip(_PICTURES, samples, strict=False):
-            picture = draw_caption(_draw(pixels, sample, names), [Path(sample.img_path).name])
+            drawn = _draw(pixels, sample, cfg.class_names, cfg.task)
+            picture = draw_caption(drawn, [Path(sample.img_path).name])
             with pictures.writing(name) as file:
                 picture.save(file, "JPEG", quality=90)
     _log.info(f"Drew the first {len(_PICTURES)} training samples in {pictures.folder}")
 
 
-def _draw(pixels: torch.Tensor, sample: Any, names: Sequence[str]) -> Image.Image:
+def _draw(pixels: torch.Tensor, sample: Any, names: Sequence[str], task: str) -> Image.Image:
     """Draw a sample as the model gets it. Ignored objects are grey, and ignored pixels bare."""
     image = (pixels.flip(0) if len(pixels) == 3 else pixels).permute(1, 2, 0).numpy()  # from BGR
     if "gt_label" in sample:
         return draw_caption(image, [names[int(sample.gt_label)]])
     if "gt_instances" not in sample:
         return draw_label_map(image, sample.gt_sem_seg.data[0].numpy(), names)
+    if task == "panoptic":
+        labels, things = sample.gt_sem_seg.sem_seg[0].numpy(), sample.gt_instances.masks.masks
+        objects = np.concatenate([np.zeros_like(labels)[None], things]).argmax(axis=0)
+        return draw_label_map(image, labels, names, objects=objects)
     groups = [each for each in (sample.gt_instances, sample.ignored_instances) if len(each)]
     boxes = [box.tolist() for each in groups for box in getattr(each.bboxes, "tensor", each.bboxes)]
     masks = [rle.encode(m) for each in groups if "masks" in each for m in each.masks.to_ndarray()]

@@ -43,15 +43,18 @@ def scored(pairs, crowds=()):
 
 
 def test_scores_equal_torchmetrics():
+    """Only the labels have void: unlike COCO, torchmetrics also forgives void in a prediction."""
     random, pairs = np.random.default_rng(0), []
     for _ in range(30):
         _, numbers, kinds = scene(random, 32, 40)
-        numbers[:, : random.integers(12)] = 0
         guesses = np.where(random.random(len(kinds)) < 0.2, random.integers(5), kinds)
         true, found = (
-            np.array([VOID, *(k + 1000 * n * (k < 2) for n, k in enumerate(each, 1))])[numbers]
+            np.array([VOID, *(k + 1000 * n * (k < 2) for n, k in enumerate(each, 1))])[
+                numbers.clip(1)
+            ]
             for each in (kinds, guesses)
         )
+        true[:, : random.integers(12)] = VOID
         pairs.append((true, np.roll(found, random.integers(-2, 3, 2), (0, 1))))
     oracle = PanopticQuality({0, 1}, {2, 3, 4}, True, return_sq_and_rq=True, return_per_class=True)
     for pair in pairs:

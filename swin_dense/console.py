@@ -8,7 +8,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .errors import UserError
+from .errors import InstallationError, UserError
+from .installation import require_opencv
 from .messages import on_command_line, option
 
 _PATH_ERRORS = {
@@ -92,6 +93,11 @@ def _explain(error: Exception) -> str | None:
         return "another process of the job has ended."
     if isinstance(error, OSError) and error.errno in _PATH_ERRORS:
         return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    if isinstance(error, ImportError):
+        try:
+            require_opencv()
+        except InstallationError as remedy:
+            return str(remedy)
     if isinstance(error, ImportError) or "incompatible" in str(error).split("\n")[0]:
         return f"{error}\n`swin-dense info --env` examines the installation and says how to fix it."
     unregistered = re.match(r"(\S+) is not in the \S+ registry", str(error).strip("\"'"))

@@ -35,12 +35,11 @@ _BY_SIGNAL = 128
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
-    args = _parser(chosen=argv[0] if argv else None).parse_args(argv)
-    args.argv = argv
     if isinstance(sys.stdout, io.TextIOWrapper):  # class names, where the locale lacks their script
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with options_as_flags(), user_facing():
+            args = _parser(chosen=argv[0] if argv else None).parse_args(argv)
             return args.run(args) or 0
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

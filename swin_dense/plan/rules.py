@@ -35,6 +35,8 @@ _WORTH_AN_ANCHOR = 0.03  # of mean IoU
 _BOXES_FITTED = 1000
 
 _TUNED_STEPS = 120  # the length at which the recipes' rates were chosen
+# Adam moves each weight by about the rate, so a narrow layer's output moves that much less.
+_WIDTH_EXPONENT, _MOST_NARROWING = 1.25, 5.3
 _TRAINED_HEADS_RATE = 0.5
 _MOST_BATCH = 16
 _LEAST_STEPS_PER_EPOCH = 16
@@ -204,10 +206,10 @@ def length(images: int, steps_per_epoch: int, *, by_epoch: bool) -> Ruling:
 
 
 def _narrowing(cfg: Config) -> float:
-    """How many times narrower the heads are than the paper's. Adam's rate has to grow as much."""
+    """How many times narrower the heads are than the paper's, within the range that was tried."""
     key, usual = family_of(cfg.model).width or ("", 1)
     width = value_at(cfg.model, key)
-    return min(max(usual / width, 0.5), 8) if isinstance(width, int) else 1
+    return min(max(usual / width, 0.5), _MOST_NARROWING) if isinstance(width, int) else 1
 
 
 def rate(
@@ -217,7 +219,7 @@ def rate(
     if family_of(cfg.model).matches_queries:
         return None
     factors = {
-        "for narrow heads": _narrowing(cfg),
+        "for the heads' width": _narrowing(cfg) ** _WIDTH_EXPONENT,
         "for trained heads": _TRAINED_HEADS_RATE if trained else 1,
         "for the batch": math.sqrt(batch_factor),
     }
@@ -227,7 +229,7 @@ def rate(
 
 
 def backbone_share(cfg: Config, recipe: Recipe) -> Ruling | None:
-    """A trained backbone's share of the heads' rate. Its own rate does not follow their width."""
+    """A trained backbone's share of the heads' rate, which falls as narrow heads' rate rises."""
     if family_of(cfg.model).matches_queries:
         return None
     return Ruling(round(min(1, recipe.backbone_share / _narrowing(cfg)), 3), origin="recipe")

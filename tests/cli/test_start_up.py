@@ -37,6 +37,14 @@ def test_env_gives_the_remedy_for_a_broken_opencv(fresh_cli, tmp_path):
     assert "opencv-python-headless" in report and "libcudnn" in report
 
 
+@pytest.mark.parametrize("command", ["predict model.onnx a.jpg --out out", "info swin_t_imagenet"])
+def test_a_command_without_libgl_gives_the_one_line_that_fixes_it(fresh_cli, command, tmp_path):
+    (tmp_path / "cv2.py").write_text("raise ImportError('libGL.so.1: cannot open shared object')")
+    (tmp_path / "a.jpg").touch()
+    done = fresh_cli(*command.split(), ok=False, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path)})
+    assert "pip install --force-reinstall --no-deps opencv-python-headless" in done.stderr
+
+
 @pytest.mark.parametrize(
     ("text", "value"),
     [

@@ -80,11 +80,13 @@ def test_classes_with_a_side_are_not_mirrored(planned, boxes):
     assert "left hand" in plan.reasons["flip"]
 
 
-def test_narrow_heads_learn_faster_and_the_backbone_does_not(planned):
+def test_narrow_heads_learn_faster_and_the_backbone_hardly_does(planned):
     wide, _ = planned(UPERNET, iters=100)
-    narrow, _ = planned(UPERNET, iters=100, cfg_options={"model.decode_head.channels": 128})
-    assert narrow.lr == pytest.approx(4 * wide.lr)
-    assert narrow.lr * narrow.backbone_share == pytest.approx(wide.lr * wide.backbone_share, 0.02)
+    narrow, _ = planned(UPERNET, iters=100, cfg_options={"model.decode_head.channels": 96})
+    assert narrow.lr == pytest.approx(8 * wide.lr)
+    assert narrow.lr * narrow.backbone_share == pytest.approx(
+        1.5 * wide.lr * wide.backbone_share, 0.02
+    )
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ from swin_dense.tasks import TASKS
 from swin_dense.tasks.review import KINDS, LOOSE, MISSING, NO_EVIDENCE, SWAPPED, Suspect
 from swin_dense.tasks.segmentation.review import regions_of
 
-LEAST_PLANTED = 0.002  # of an image, for an error in a label map
+LEAST_PLANTED = 0.002  # the least share of a label map's pixels that an error changes
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ class Planter:
         self.random = np.random.default_rng(seed)
         self._objects = [(s, each) for s in samples for each in s.instances if not each.crowd]
         self._used: set[int] = set()  # the ids of the objects or samples that are spoilt already
+        self._spoilt: dict[Sample, np.ndarray] = {}  # the changed pixels of label maps
 
     def plant(self, task: str, count: int) -> list[Planted]:
         """`count` errors, of the kinds in turn. One class cannot be swapped, nor a class loose."""
@@ -123,7 +124,7 @@ class Planter:
         present = [label for label in np.unique(labels).tolist() if label != IGNORE]
         regions = [(label, each) for label in present for each in regions_of(labels == label)]
         regions = [(label, each) for label, each in regions if each.pixels.sum() >= least]
-        if id(sample) in self._used or not regions:
+        if not regions:
             return None
         label, patch = self._pick(regions)
         height, width = labels.shape
@@ -140,12 +141,13 @@ class Planter:
             around = labels[(distance > 0) & (distance < 3) & (labels != IGNORE)]
             label = int(np.bincount(around).argmax()) if len(around) else label
         changed = changed & (labels != label) & (labels != IGNORE)
-        if changed.sum() < least:
+        spoilt = self._spoilt.setdefault(sample, np.zeros_like(changed))
+        if changed.sum() < least or (spoilt & changed).any():
             return None
-        path = self.scratch / f"{len(self._used)}.png"
+        spoilt |= changed
+        path = self.scratch / f"{id(sample)}.png"
         Image.fromarray(np.where(changed, np.uint8(label), labels)).save(path, compress_level=1)
         sample.mask = Mask(path, names={**dict(enumerate(self.classes)), IGNORE: None})
-        self._used.add(id(sample))
 
         def is_found_by(suspect: Suspect) -> bool:
             assert suspect.pixels is not None

@@ -21,6 +21,7 @@ _COMMANDS = {
     "demo": "train, evaluate and draw both tasks on a small built-in dataset",
     "train": "train a model, then evaluate it",
     "test": "score a checkpoint: mAP, mIoU or top-1 and top-5",
+    "compare": "put runs' scores side by side, with where their plans differ",
     "predict": "run a checkpoint on images and folders",
     "serve": "answer HTTP requests with a model, and show it on a page",
     "check": "describe a dataset and its problems; with a model, find its wrong labels",

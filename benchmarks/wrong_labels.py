@@ -60,14 +60,15 @@ class Planter:
         kinds = [kind for kind in KINDS if kind != SWAPPED or len(self.classes) > 1]
         kinds = [SWAPPED] if task == "classification" else kinds
         kinds = self.random.permutation(kinds).tolist()
-        spoil, planted = getattr(self, task), []
+        spoil = getattr(self, task)
+        planted: list[Planted] = []
         for number in range(count):
             attempts = (spoil(kinds[number % len(kinds)]) for _ in range(200))
             planted += filter(None, [next(filter(None, attempts), None)])
         return planted
 
     def _pick(self, items: Sequence[Any]) -> Any:
-        return items[self.random.integers(len(items))]
+        return items[int(self.random.integers(len(items)))]
 
     def _other_class(self, name: str) -> str:
         return self._pick([each for each in self.classes if each != name])
@@ -147,7 +148,7 @@ class Planter:
         spoilt |= changed
         path = self.scratch / f"{id(sample)}.png"
         Image.fromarray(np.where(changed, np.uint8(label), labels)).save(path, compress_level=1)
-        sample.mask = Mask(path, names={**dict(enumerate(self.classes)), IGNORE: None})
+        sample.mask = Mask(path, names=dict([*enumerate(self.classes), (IGNORE, None)]))
 
         def is_found_by(suspect: Suspect) -> bool:
             assert suspect.pixels is not None

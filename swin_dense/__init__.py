@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from .backbone import SwinDense
     from .backbone.weights.loading import load_weights
     from .errors import UserError
+    from .evaluation.comparison import compare
     from .evaluation.review import check
     from .exporting.export import Export, export
     from .inference.predictor import Predictor
@@ -37,6 +38,7 @@ __all__ = [
     "SwinDense",
     "UserError",
     "check",
+    "compare",
     "evaluate",
     "export",
     "load_weights",
@@ -51,6 +53,7 @@ _HOMES = {
     "Segmentation": ".tasks.segmentation.result",
     "Plan": ".plan.plan",
     "Run": ".training.runs",
+    "compare": ".evaluation.comparison",
     "check": ".evaluation.review",
     "evaluate": ".api",
     "serve": ".api",

@@ -3,10 +3,7 @@
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from importlib.util import find_spec
 from os import PathLike
-
-from .errors import InstallationError
 
 _as_flags = False
 
@@ -35,10 +32,3 @@ def options_as_flags() -> Iterator[None]:
         yield
     finally:
         _as_flags = before
-
-
-def require_extra(extra: str, purpose: str, *modules: str) -> None:
-    if missing := [name for name in modules if find_spec(name) is None]:
-        raise InstallationError(
-            f"{purpose} needs {' and '.join(missing)}: pip install 'swin-dense[{extra}]'"
-        )

@@ -29,8 +29,8 @@ from .pages import data_url, write_page, write_table
 
 _DEFAULT_FOLDER = "label_review"
 _TABLE, _PAGE = "review.csv", "review.html"
-_COLUMNS = ("rank", "doubt", "kind", "image", "split", "label", "predicted", "score")
-_COLUMNS += ("x0", "y0", "x1", "y1", "label file")
+_COLUMNS = ["rank", "doubt", "kind", "image", "split", "label", "predicted", "score"]
+_COLUMNS += ["x0", "y0", "x1", "y1", "label file"]
 _MOST_CARDS = 200  # on the page, which is then about 8 MB
 
 

@@ -1,7 +1,7 @@
 """The server's routes: from an uploaded image to its entry of `predictions.json`."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
@@ -82,7 +82,7 @@ def create_app(batcher: Batcher, options: ServeOptions) -> FastAPI:
     async def preview(request: Request) -> Response:
         if threshold is None:
             return await answer(request, partial(_preview, least_score=0), confidence=True)
-        own = threshold.values() if isinstance(threshold, dict) else [threshold]
+        own = [*threshold.values()] if isinstance(threshold, Mapping) else [threshold]
         least = _SLIDER_START if min(own) >= _SLIDER_START else 0
         return await answer(request, partial(_preview, least_score=least), score_thr=least)
 

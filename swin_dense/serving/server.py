@@ -14,7 +14,8 @@ from typing import Any
 
 from ..errors import ConfigError
 from ..inference.options import PredictorOptions
-from ..messages import option, require_extra
+from ..installation import require_packages
+from ..messages import option
 from ..options import COUNT, RATE, SOURCE, Kind, setting
 
 _log = logging.getLogger("swin_dense")
@@ -59,7 +60,7 @@ class ServeOptions(PredictorOptions):
 
 def serve(options: ServeOptions) -> None:
     """Runs the model in this thread and HTTP in another, until SIGTERM or Ctrl-C."""
-    require_extra("serve", "Serving", "fastapi", "fastapi_offline", "python_multipart", "uvicorn")
+    require_packages("Serving", "fastapi", "fastapi_offline", "python_multipart", "uvicorn")
     with _listen(options) as listener:  # first, as loading the model takes seconds
         import uvicorn
 

@@ -60,8 +60,8 @@ def test_an_onnx_file_is_served_without_torch(checkpoint):
     program = f"""
 import sys
 sys.modules.update(dict.fromkeys(["torch", "torchvision", "mmengine", "mmcv", "mmdet", "mmseg"]))
-from swin_dense.cli import main
-sys.exit(main(["serve", {str(exported)!r}, "--port", "0"]))
+import swin_dense
+swin_dense.serve({str(exported)!r}, port=0)
 """
     with subprocess.Popen([sys.executable, "-c", program], stderr=-1, text=True) as server:
         try:

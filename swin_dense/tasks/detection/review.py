@@ -98,20 +98,28 @@ class DetectionReviewer(Reviewer):
         # How often the labels bear out a detection of this class and score.
         trust = usual(agrees, has_detection, cases["score"], "predicted")
         trust *= 0.9 + 0.1 * cases["score"]
-        # How much evidence there usually is for a label of this class and size.
-        recall = usual(cases["support"] > 0.1, has_label, sides, "label")
-        usual_support = usual(cases["support"], has_label, sides, "label").clip(0.01)
-        # How far a box of this class and size usually is from its detection.
-        misfit = 1 - cases["iou"]
-        usual_misfit = usual(misfit, agrees, sides, "label").clip(0.05)
+
+        # How often the model finds a label of this class and size, and with how much support.
+        support, is_found = cases["support"], cases["support"] > 0.1
+        recall = usual(is_found, has_label, sides, "label")
+        recall = (recall * _image_factor(is_found, recall, has_label, cases["image"])).clip(0, 1)
+        usual_support = usual(support, has_label, sides, "label").clip(0.01)
+
+        # How far a label usually is from a detection of this class and size.
+        misfit, predicted_sides = 1 - cases["iou"], np.sqrt(_areas(cases["predicted_box"]))
+        usual_misfit = usual(misfit, agrees, predicted_sides, "label").clip(0.05)
+        usual_misfit *= _image_factor(misfit, usual_misfit, agrees, cases["image"])
+        looseness = np.tanh(2 * (misfit / usual_misfit - 1).clip(0))
+        # A label that is the smaller box is often one of two objects that the model has merged.
+        looseness *= np.where(sides > predicted_sides, 1, 0.7)
+
+        lead_of_other_class = 1 - support / (cases["score"] * cases["iou"]).clip(1e-6)
         doubts = {
             # A class that is labelled nowhere is not one that the dataset is about.
             MISSING: ~has_label * trust * np.isin(cases["predicted"], cases["label"]),
-            NO_EVIDENCE: has_label * recall * (1 - 2 * cases["support"] / usual_support).clip(0),
-            SWAPPED: (has_label & has_detection & ~agrees)
-            * trust
-            * (1 - cases["support"] / (cases["score"] * cases["iou"]).clip(1e-6)).clip(0),
-            LOOSE: agrees * trust * np.tanh(2 * (misfit / usual_misfit - 1).clip(0)),
+            NO_EVIDENCE: has_label * recall * (1 - 2 * support / usual_support).clip(0),
+            SWAPPED: (has_label & has_detection & ~agrees) * trust * lead_of_other_class.clip(0),
+            LOOSE: agrees * trust * looseness,
         }
         table = np.array(list(doubts.values()))
         # Where the model sees another class, that is the more useful thing to say.
@@ -150,6 +158,18 @@ class DetectionReviewer(Reviewer):
         labelled = with_boxes(others, suspect.box if suspect.label else [], LABEL_COLOUR)
         predicted = with_boxes(crop.pixels, suspect.predicted_box or [], MODEL_COLOUR)
         return [Image.fromarray(labelled), Image.fromarray(predicted)]
+
+
+def _image_factor(
+    values: np.ndarray, usual: np.ndarray, among: np.ndarray, images: np.ndarray
+) -> np.ndarray:
+    """For each case, how the other values in its image compare with what is usual for them.
+
+    It is bounded, so that an image whose labels are all wrong does not excuse itself.
+    """
+    prior = 5 * usual[among].mean() + 1e-6 if among.any() else 1
+    seen, expected = (np.bincount(images, x * among)[images] - x * among for x in (values, usual))
+    return ((seen + prior) / (expected + prior)).clip(0.6, 1.4)
 
 
 def _boxes_of(instances: Sequence[Instance]) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Which regions of a label map are probably wrong."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -26,6 +27,7 @@ from .result import Segmentation
 
 LEAST_REGION = 64  # pixels; a smaller patch is neither counted as a label nor reported
 _MOST_IN_IMAGE = 50  # suspects, which bounds the memory that a poor model's disputes take
+_TELLING_AREA = 300  # pixels; a patch of this size gets half the doubt of a huge one
 _SQUARE = np.ones((3, 3), np.uint8)
 
 
@@ -44,10 +46,7 @@ class SegmentationReviewer(Reviewer):
     def __init__(self, classes: Sequence[str]) -> None:
         super().__init__(classes)
         self._disputes: list[Suspect] = []
-        # For each labelled class: the images that show it, and the sum over those of the share
-        # of its pixels that went to each predicted class. No one image can dominate that.
-        self._images = np.zeros(len(classes))
-        self._shares = np.zeros((len(classes), len(classes)))
+        self._images: Counter[str | None] = Counter()  # how many show each class
 
     def label_map(self, sample: Sample) -> np.ndarray:
         return read_label_map(label_map_record(sample, self.index))
@@ -55,13 +54,10 @@ class SegmentationReviewer(Reviewer):
     def process(self, sample: Sample, result: Segmentation) -> None:
         count, predicted = len(self.classes), result.label_map
         labels = np.where(predicted < count, self.label_map(sample), IGNORE).astype(np.uint8)
-        disputes = []
+        disputes: list[Suspect] = []
         for label in np.flatnonzero(np.bincount(labels.ravel())[:count]).tolist():
-            is_labelled = labels == label
-            votes = np.bincount(predicted[is_labelled], minlength=count)
-            self._images[label] += 1
-            self._shares[label] += votes / votes.sum()
-            for region in regions_of(is_labelled):
+            self._images[self.classes[label]] += 1
+            for region in regions_of(labels == label):
                 self.labels += 1
                 disputes += self._disputes_in(region, label, labels, result, sample)
         self._disputes += sorted(disputes, key=lambda each: -each.doubt)[:_MOST_IN_IMAGE]
@@ -84,12 +80,9 @@ class SegmentationReviewer(Reviewer):
                 kind = NO_EVIDENCE if touches > 0.5 else SWAPPED
             else:
                 kind = LOOSE if touches > 0.1 else MISSING
-            # A model's own errors hug the outlines, so a thick patch says more than a long one.
-            inside = np.pad(patch.pixels, 1).view(np.uint8)
-            depth = cv2.distanceTransform(inside, cv2.DIST_L2, 3).max()
             yield Suspect(
                 kind=kind,
-                doubt=float(confidence.mean() ** 2 * depth / (depth + 4)),
+                doubt=float(confidence.mean() * len(votes) / (len(votes) + _TELLING_AREA)),
                 label=self.classes[label],
                 predicted=self.classes[predicted],
                 score=float(confidence[votes == predicted].mean()),
@@ -99,12 +92,14 @@ class SegmentationReviewer(Reviewer):
             )
 
     def _suspects(self) -> list[Suspect]:
-        confusion = self._shares / (self._images[:, None] + 1)
-
-        def rarity(each: Any) -> float:
-            return 1 - float(confusion[self.index[each.label], self.index[each.predicted]])
-
-        return [replace(each, doubt=each.doubt * rarity(each)) for each in self._disputes]
+        """Lowers each doubt by how often the same two classes are confused as strongly."""
+        stronger: Counter[tuple] = Counter()
+        suspects = []
+        for each in sorted(self._disputes, key=lambda each: -each.doubt):
+            stronger[each.label, each.predicted] += 1
+            per_image = stronger[each.label, each.predicted] / (self._images[each.label] + 1)
+            suspects.append(replace(each, doubt=each.doubt / (1 + 10 * per_image)))
+        return suspects
 
     def draw(self, suspect: Suspect, photo: Image.Image) -> list[Image.Image]:
         assert suspect.pixels is not None

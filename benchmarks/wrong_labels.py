@@ -158,7 +158,8 @@ class Planter:
 
 
 def _corners(instance: Instance) -> np.ndarray:
-    x, y, width, height = instance.box or ()
+    assert instance.box is not None
+    x, y, width, height = instance.box
     return np.array([x, y, x + width, y + height], float)
 
 

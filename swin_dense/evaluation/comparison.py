@@ -170,4 +170,4 @@ def _in_words(value: Any) -> str:
         return ", ".join(map(_in_words, value)) or "-"
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return "-" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+    return "-" if value in (None, "") else f"{value:g}" if isinstance(value, float) else str(value)

@@ -16,7 +16,6 @@ from ...images.drawing import draw_instances, draw_label_map
 from ..review import (
     LOOSE,
     MISSING,
-    MODEL_COLOUR,
     NO_EVIDENCE,
     SWAPPED,
     Crop,
@@ -102,14 +101,14 @@ class SegmentationReviewer(Reviewer):
         return suspects
 
     def draw(self, suspect: Suspect, photo: Image.Image) -> list[Image.Image]:
-        assert suspect.pixels is not None
+        assert suspect.pixels is not None and suspect.predicted is not None
         crop = Crop(photo, suspect.box)
         labels = crop.of_image(Image.fromarray(self.label_map(suspect.sample)))
         disputed = rle.encode(crop.of_image(Image.fromarray(rle.decode(suspect.pixels))))
-        box = crop.of_boxes(suspect.box)
+        box, predicted = crop.of_boxes(suspect.box), self.index[suspect.predicted]
         return [
             draw_label_map(crop.pixels, labels, self.classes),
-            draw_instances(crop.pixels, box, [0], [""], masks=[disputed], colours=[MODEL_COLOUR]),
+            draw_instances(crop.pixels, box, [predicted], self.classes, masks=[disputed]),
         ]
 
 

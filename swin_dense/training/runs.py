@@ -110,6 +110,7 @@ def train(options: TrainOptions) -> Run | None:
             if not is_main_process():
                 return None
             last = next(iter(list_checkpoints(work_dir)), None)
+            best = best and work_dir / best.name  # as the user spelt the folder
             own = OwnFiles(work_dir, "train")
             return _conclude(runner, runner.val_loop, metrics, best or last, own, "val", plan, last)
 

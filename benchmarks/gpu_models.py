@@ -147,7 +147,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("configs", nargs="*", default=list(shipped_configs()), metavar="CONFIG")
+    # Grounding DINO is compared with transformers' model, in its own benchmark.
+    names = [name for name in shipped_configs() if not name.startswith("grounding")]
+    parser.add_argument("configs", nargs="*", default=names, metavar="CONFIG")
     parser.add_argument("--dtype", choices=("fp32", "bf16"), default="fp32")
     parser.add_argument("--only", choices=("backbone", "the rest"))
     parser.add_argument("--objects", type=int, nargs="+", default=[7], help="in each image")

@@ -93,6 +93,10 @@ def differences(found: Any, boxes: Tensor, scores: Tensor) -> tuple[float, float
 def _compare(folder: Path, theirs: Any, photos: list[Path], args: argparse.Namespace) -> None:
     names = COCO[: args.classes[-1]]
     ours = load_model(str(folder), CONFIG, "cpu", prompt=names, image_size=args.size[0])
+    if args.same_clamp:
+        decoder: Any = import_module("mmdet.models.layers.transformer.dino_layers")
+        logit = decoder.inverse_sigmoid
+        decoder.inverse_sigmoid = lambda x, eps: logit(x, eps=1e-5)
     for photo in photos:
         pixels = read_image(photo)
         (found,) = ours.run([ours.prepare(pixels, native_size=False)], 0)
@@ -148,6 +152,9 @@ def main() -> None:
     parser.add_argument("--classes", type=int, nargs="+", default=[3, 80], help="COCO's first N")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--photos", type=Path, help="compare on --rounds of the JPEGs in here")
+    parser.add_argument(
+        "--same-clamp", action="store_true", help="clamp boxes as transformers does"
+    )
     args = parser.parse_args()
     with TemporaryDirectory() as scratch:
         folder = Path(scratch)

@@ -24,6 +24,7 @@ from ..config.walk import value_at
 from ..inference.checkpoint_model import CheckpointModel
 from ..openmmlab.fast_types import use_fast_types
 from ..openmmlab.loading import LoadImage
+from ..openmmlab.prompts import set_prompt
 from ..tasks import task_for
 from ..tasks.base import Prepared
 
@@ -186,6 +187,7 @@ class UntrainedModel:
             network.init_weights()
             self.network = revert_sync_batchnorm(network).to(device).eval()
             names = [str(number) for number in range(class_count(settings) or 1)]
+            set_prompt(self.network, names)
             self.model = CheckpointModel(self.network, cfg, names)
             self.model.configure(amp=None, nms_iou=None)
             self.image = self._noise(size)

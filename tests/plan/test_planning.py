@@ -215,3 +215,11 @@ def test_there_are_enough_validations_for_a_best_and_for_patience(planned):
     assert planned(UPERNET, iters=60)[1].train_cfg.val_interval == 20
     _, cfg = planned(UPERNET, iters=240, patience=3)
     assert cfg.train_cfg.val_interval == 20 and cfg.default_hooks.early_stopping.monitor == "mIoU"
+
+
+@pytest.mark.parametrize("recipe", ["paper", "finetune"])
+def test_a_model_that_reads_text_starts_from_the_published_one(planned, monkeypatch, recipe):
+    monkeypatch.setattr("swin_dense.plan.planning._cannot_load", lambda cfg, source: None)
+    name = "grounding_dino_swin_t_coco"
+    assert planned(name, recipe=recipe)[1].load_from == f"published:{name}"
+    assert planned(name, recipe=recipe, pretrained="imagenet")[1].load_from is None

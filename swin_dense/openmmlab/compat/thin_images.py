@@ -74,9 +74,10 @@ def give_every_query_a_proposal() -> None:
     @wraps(upstream)
     def propose(self: Any, memory: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         features, boxes = upstream(self, memory, *args, **kwargs)
-        if (missing := self.num_queries - boxes.shape[1]) <= 0:
+        pads_itself = hasattr(self, "dense_topk_ratio")  # DDQ, which indexes `memory` by proposal
+        if (missing := self.num_queries - boxes.shape[1]) <= 0 or pads_itself:
             return features, boxes
-        blank = self.memory_trans_norm(self.memory_trans_fc(memory.new_zeros(memory.shape[2])))
+        blank = self.memory_trans_norm(self.memory_trans_fc(memory.new_zeros(1, memory.shape[2])))
         return (
             torch.cat([features, blank.expand(len(features), missing, -1)], dim=1),
             F.pad(boxes, (0, 0, 0, missing), value=math.inf),

@@ -4,6 +4,7 @@ The encoder, decoder, head and losses are mmdet's, under mmdet's names. The text
 the layers that see every image token compute the same values with less work.
 """
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -114,6 +115,9 @@ class PromptedGroundingDINO(GroundingDINO):
         # The denoising queries' labels are places in the prompt, which has fewer names than tokens.
         head = {**bbox_head, "num_classes": bbox_head["contrastive_cfg"]["max_text_len"]}
         super().__init__(language_model, bbox_head=head, **kwargs)
+        # mmcv warns that the text's tokens have no positions in the decoder, which is by design.
+        warnings.filterwarnings("ignore", "position encoding of key", module="mmcv")
+        warnings.filterwarnings("ignore", "torch.meshgrid")  # about mmdet's own calls
         # mmdet's layers take no types for their parts, and ours add no state to them.
         for part in (self.encoder, self.decoder, self.bbox_head):
             for layer in part.modules():

@@ -9,7 +9,7 @@ import hashlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,11 +44,8 @@ class EncodedNames:
 
     def __init__(self, phrases: list[Tensor], ends: Sequence[Tensor], max_tokens: int) -> None:
         self._phrases, self._ends, self._room = phrases, ends, max_tokens - len(ends)
-
-    @cached_property
-    def parts(self) -> list[Prompt]:
-        """All names in their order, in as many prompts as it takes."""
-        return [self._prompt(labels) for labels in self._fill(range(len(self._phrases)))]
+        # All names in their order, in as many prompts as it takes.
+        self.parts = [self._prompt(labels) for labels in self._fill(range(len(phrases)))]
 
     def prompt_for_training(self, labels: Tensor) -> Prompt:
         """All names if they fit. Otherwise those of `labels`, and random others as negatives."""

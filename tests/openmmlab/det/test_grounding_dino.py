@@ -22,6 +22,7 @@ from swin_dense.errors import CheckpointError, ConfigError, WeightsError
 from swin_dense.inference.loading import load_model
 from swin_dense.openmmlab.det.grounding_dino import FoldedBiAttention
 from swin_dense.openmmlab.det.text_encoder import ClassNameEncoder
+from tests.configs.models import build
 from tests.training.engine.runs import assert_identical, metrics, options
 
 NAME = oracle.CONFIG
@@ -65,6 +66,13 @@ def prompted(published, config):
 
 def find(model, picture):
     return model.run([model.prepare(picture, native_size=True)], 0)[0]
+
+
+def labelled(names, labels):
+    meta = dict(img_shape=(64, 64), batch_input_shape=(64, 64), text=names)
+    boxes = torch.tensor([[4.0, 4, 30, 30]]) + 5 * torch.arange(len(labels))[:, None]
+    objects = InstanceData(bboxes=boxes, labels=torch.tensor(labels))
+    return DetDataSample(metainfo=meta, gt_instances=objects)
 
 
 def expected(published, model, picture, names):
@@ -124,11 +132,35 @@ def test_folded_attention_equals_mmdets_with_padding_and_gradients():
     torch.testing.assert_close(*results)
 
 
+def test_mmdets_checkpoint_loads_and_gives_mmdets_losses(published, config, tmp_path):
+    published[1].model.text_backbone.save_pretrained(tmp_path / "bert")
+    for folder in (tmp_path, tmp_path / "bert"):
+        shutil.copy(published[0] / "vocab.txt", folder)
+    cfg = load_config(config)
+    bert = dict(type="BertModel", name=str(tmp_path / "bert"), pad_to_max=False)
+    bert.update(use_sub_sentence_represent=True, special_tokens_list=["[CLS]", "[SEP]", ".", "?"])
+    cfg.model.update(type="GroundingDINO")
+    cfg.model.language_model, cfg.model.bbox_head.num_classes = bert, 3
+    theirs = build(cfg)
+    for weight in theirs.parameters():
+        weight.data = weight.nan_to_num().clamp(-3, 3) + 0.02 * torch.randn_like(weight)
+    torch.save(dict(state_dict=theirs.state_dict()), tmp_path / "theirs.pth")
+    ours = load_model(tmp_path / "theirs.pth", config, "cpu").model
+
+    images, losses = torch.randn(2, 3, 64, 64), []
+    for model in (ours, theirs):
+        samples = [labelled(("cat", "traffic cone", "dog"), labels) for labels in ([2, 1], [0])]
+        samples[1].set_metainfo(dict(img_shape=(48, 64)))
+        model.training = True  # without any layer's dropout
+        terms = model.loss(images, samples)
+        losses.append({key: terms[key] for key in terms if "dn_" not in key})  # those are random
+    assert len(losses[0]) == 9
+    torch.testing.assert_close(*losses, rtol=1e-4, atol=1e-4)
+
+
 def test_training_on_a_long_list_aims_each_box_at_its_own_name(prompted, monkeypatch):
-    model, labels = prompted(MANY).model.train(), torch.tensor([119, 3, 119])
-    sample = DetDataSample(metainfo=dict(img_shape=(64, 64), batch_input_shape=(64, 64), text=MANY))
-    boxes = torch.tensor([[4.0, 4, 30, 30]]) + labels[:, None] / 10
-    sample.gt_instances = InstanceData(bboxes=boxes, labels=labels)
+    model, sample = prompted(MANY).model.train(), labelled(MANY, [119, 3, 119])
+    boxes, labels = sample.gt_instances.bboxes, sample.gt_instances.labels
     seen, upstream = [], model._transform
     monkeypatch.setattr(model, "_transform", lambda *args: seen.append(args) or upstream(*args))
     assert model.parse_losses(model.loss(torch.randn(1, 3, 64, 64), [sample]))[0].isfinite()
@@ -192,7 +224,7 @@ def test_the_configs_name_fetches_the_model_and_its_vocabulary_alone(
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr("swin_dense.checkpoints.published.shipped_configs", lambda: {NAME: config})
-    predictor = sd.Predictor(NAME, image_size=64)
+    predictor = sd.Predictor(NAME, image_size=16)  # which has fewer tokens than there are queries
     assert predictor(picture).class_names == oracle.COCO
     files = ("model.safetensors", "config.json", "vocab.txt")
     assert fetched == [f"IDEA-Research/grounding-dino-tiny/{name}" for name in files]

@@ -32,6 +32,8 @@ class Family:
     needs_masks: bool = False
     # Its classes are a text prompt, so it can look for others than those of its training.
     prompted: bool = False
+    # Upstream's zero-shot configs leave this setting out, and cannot be trained.
+    needed_to_train: str | None = None
     # Where `slim` has to stop short of its usual limits.
     slim_limits: Mapping[str, int] = field(default_factory=dict)
 
@@ -74,6 +76,7 @@ FAMILIES = (
         _has("language_model", "num_queries"),
         matches_queries=True,
         prompted=True,
+        needed_to_train="train_cfg.assigner",
         slim_limits=_SLIM_DETR | _SLIM_TEXT,
     ),
     Family(
@@ -87,6 +90,7 @@ FAMILIES = (
         "GLIP",
         _has("language_model", "bbox_head"),
         prompted=True,
+        needed_to_train="bbox_head.loss_bbox",
         slim_limits=dict(in_channels=256, feat_channels=256, out_channels=256),  # of its fusion
     ),
     Family("dense detector", _has("bbox_head"), class_layers=(r"\w+_cls(\.\d+)?",)),

@@ -11,8 +11,10 @@ from mmengine.registry import DATASETS, DefaultScope
 from ..data import Prepared, PreparedSplit
 from ..errors import ConfigError, DataError
 from ..messages import option
-from .pipelines import replace_step
+from .pipelines import drop_steps, replace_step
 from .walk import innermost_dataset, nodes, steps_of, type_name
+
+_READ_CAPTIONS = ("RandomSamplingNegPos", "LoadTextAnnotations")
 
 
 def use_split(cfg: Config, phase: str, data: Prepared, split: PreparedSplit) -> None:
@@ -28,13 +30,21 @@ def use_split(cfg: Config, phase: str, data: Prepared, split: PreparedSplit) -> 
         test_mode=phase != "train",
     )
     # The recipe skips its own dataset's empty images. In other data they are there on purpose.
-    if phase == "train" and old.get("filter_cfg") and classes_of(cfg, "train") == data.classes:
-        dataset["filter_cfg"] = old["filter_cfg"]
+    with contextlib.suppress(FileNotFoundError):  # some datasets keep their classes in a file
+        if phase == "train" and old.get("filter_cfg") and classes_of(cfg, phase) == data.classes:
+            dataset["filter_cfg"] = old["filter_cfg"]
     wrapper = next((node for node in nodes(loader["dataset"]) if node.get("dataset") is old), None)
     (wrapper or loader)["dataset"] = dataset
     for step in steps_of(cfg):  # pixels are read exactly as the data checks read them
         if type_name(step) == "LoadImageFromFile":
             replace_step(step, type="LoadImage")
+        if type_name(step) == "LoadMultipleRSImageFromFile":
+            raise ConfigError(
+                f"The config reads pairs of images with {type_name(step)}, and {option('data')} "
+                f"gives single ones. Leave {option('data')} out, or stack each pair in one TIFF "
+                "and train upernet_swin_t_ade20k on those."
+            )
+    drop_steps(cfg, lambda step: type_name(step) in _READ_CAPTIONS)  # the classes are the prompt
 
 
 def require_single_dataset(cfg: Config, phase: str) -> None:

@@ -28,6 +28,7 @@ _LIMITS = {
     "embed_dims": _HEAD_WIDTH,
     "num_feats": _HEAD_WIDTH // 2,  # of a position's encoding, for each axis
     "num_layers": 2,
+    "num_cp": 2,  # layers that are recomputed
     "num_points": 256,  # at which Mask2Former compares masks
     "num_queries": _QUERIES,
     "num_dn_queries": 10,
@@ -65,7 +66,7 @@ def _slim_backbone(backbone: dict) -> None:
 
 def _connect_to_backbone(model: dict) -> None:
     widths = [_STAGE_WIDTHS[stage] for stage in model["backbone"].get("out_indices", range(4))]
-    for name in ("neck", "decode_head", "auxiliary_head", "panoptic_head", "head"):
+    for name in ("neck", "decode_head", "auxiliary_head", "panoptic_head", "track_head", "head"):
         parts = as_list(model.get(name))
         parts = parts[:1] if name == "neck" else parts  # a second neck reads the first
         for part in nodes(parts):

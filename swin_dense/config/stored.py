@@ -200,7 +200,8 @@ def _require_safe(
 ) -> Any:
     """Return `value` without foreign scopes or initial weights. Refuse whatever is not accepted."""
     if isinstance(value, Mapping):
-        names = _NMS_TYPES if "nms" in key else _ROI_LAYERS if key == "roi_layer" else None
+        is_nms = "nms" in key or key == "dqs_cfg"  # DDQ's selection of distinct queries
+        names = _NMS_TYPES if is_nms else _ROI_LAYERS if key == "roi_layer" else None
         if "type" in value and not (value["type"] in names if names else accepts(value["type"])):
             raise _refusal(path, f"the type {value['type']!r} in `{key}`")
         return {

@@ -37,6 +37,12 @@ class PreparedDataset(BaseDataset):
         content = json.loads(Path(self.ann_file).read_bytes())
         return _instance_items(content) if "images" in content else _sample_items(content)
 
+    def get_cat_ids(self, idx: int) -> list[int]:
+        """What `ClassBalancedDataset` asks for, to repeat the images of rare classes."""
+        item = self.get_data_info(idx)
+        labels = [each["bbox_label"] for each in item.get("instances", ())]
+        return [item["gt_label"]] if "gt_label" in item else labels
+
     def filter_data(self) -> list[dict[str, Any]]:
         rules = {} if self.test_mode else self.filter_cfg or {}
         return [

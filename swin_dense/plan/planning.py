@@ -66,6 +66,7 @@ def plan_training(
     task = task_for(source.cfg)
     task.require_applicable(vars(options))
     choices = _start(source, options, resumed, once)
+    _require_trainable(choices.cfg, source.name)
     choices.values.update(config=Path(source.name).name, task=task.name, processes=get_world_size())
     choices.values.update(ema=options.ema, patience=options.patience, val_loss=options.val_loss)
     choices.values["log_to"] = tuple(options.log_to or ())
@@ -110,6 +111,15 @@ def plan_training(
 def require_loader(source: SourceConfig, phase: str) -> None:
     if not source.cfg.get(f"{phase}_dataloader"):
         raise ConfigError(f"{source.name} has no `{phase}_dataloader`: it is not a whole config.")
+
+
+def _require_trainable(cfg: Config, name: str) -> None:
+    family = family_of(cfg.model)
+    if family.needed_to_train and not value_at(cfg.model, family.needed_to_train):
+        raise ConfigError(
+            f"{name} is for prediction alone: it has no model.{family.needed_to_train}. Train "
+            f"grounding_dino_swin_t_coco, or one of mmdet's fine-tuning configs for {family.name}."
+        )
 
 
 def input_flags(options: RunOptions) -> dict[str, Any]:

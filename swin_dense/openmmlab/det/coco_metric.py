@@ -42,7 +42,10 @@ class FastCocoMetric(CocoMetric):
             raise DataError(f"The metric's annotation file {ann_file} does not exist.")
         if max_dets is not None and max_dets < 1:
             raise ConfigError(f"max_dets must be at least 1, not {max_dets}.")
-        if {*self.metrics} != {"proposal_fast"} and len(self.proposal_nums) != 3:
+        needs_three = {*self.metrics} != {"proposal_fast"}
+        if needs_three and len(self.proposal_nums) == 1:  # V3Det's configs have one limit for all
+            self.proposal_nums: list[int] = [*self.proposal_nums] * 3
+        if needs_three and len(self.proposal_nums) != 3:
             raise ConfigError(f"proposal_nums needs three values, not {self.proposal_nums}.")
         if unknown := [item for item in self.metric_items or () if item not in AP_NAMES + AR_NAMES]:
             raise ConfigError(f"Unknown metric_items {unknown}. Choose from {AP_NAMES + AR_NAMES}.")

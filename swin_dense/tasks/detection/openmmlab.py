@@ -91,6 +91,9 @@ class OpenMMLabDetection(DetectionTask, OpenMMLabTask):
 
     def evaluator_for(self, cfg: Config, old: Any, data: Prepared, split: PreparedSplit) -> Any:
         metric = next((m for m in nodes(old) if type_name(m) == self.metric), {})
+        hook = cfg.get("default_hooks", {}).get("checkpoint") or {}
+        if not metric and hook.get("save_best"):  # it names a score of the metric that is replaced
+            hook["save_best"] = "auto"
         metric = {**metric, "type": self.metric, "ann_file": str(split.file)}
         with_masks = predicts_masks(cfg) and (split.has_masks or not split.labelled)
         metric["metric"] = ["bbox", "segm"] if with_masks else ["bbox"]

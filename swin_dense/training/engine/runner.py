@@ -132,7 +132,15 @@ class DenseRunner(Runner):
     def build_model(self, model: Any) -> Any:
         source = self.cfg.get("stored_in")
         with accepted_types(Path(source)) if source else contextlib.nullcontext():
-            built = super().build_model(model)
+            try:
+                built = super().build_model(model)
+            except TypeError as error:
+                if "unexpected keyword argument" not in str(error):
+                    raise
+                raise ConfigError(
+                    f"The config's model has a setting that its part does not take: {error}. "
+                    "Check its spelling, or remove it."
+                ) from error
         set_prompt(built, self.cfg.get("class_names") or ())
         return built
 

@@ -194,7 +194,7 @@ def test_mistakes_are_named(ours):
         ours(case, [found], classes=["cat"])
     with pytest.raises(ConfigError, match="no ground truth"):
         ours(None, [found])
-    for option in (dict(max_dets=0), dict(metric_items=["AP"]), dict(proposal_nums=[100])):
+    for option in (dict(max_dets=0), dict(metric_items=["AP"]), dict(proposal_nums=[1, 9])):
         with pytest.raises(ConfigError, match=next(iter(option))):
             ours(case, [found], **option)
     case["annotations"][0]["segmentation"] = []

@@ -1,5 +1,7 @@
 """A queue of images between the server's requests and the one thread that runs the model."""
 
+import ctypes
+import platform
 import threading
 from collections import deque
 from collections.abc import Iterator
@@ -9,6 +11,11 @@ from typing import Any
 
 from ..inference.predictor import Predictor
 from ..results import Result
+
+# glibc keeps freed memory in a heap for each thread. With images of many sizes those heaps fill
+# with gaps, and the process grows although it holds no more, unless the gaps are given back.
+_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+_IMAGES_BETWEEN_TRIMS = 32
 
 
 @dataclass(eq=False)
@@ -29,6 +36,7 @@ class Batcher:
         self._waiting: deque[_Job] = deque()
         self._changed = threading.Condition()
         self._closed = False
+        self._answered = 0
 
     def submit(self, image: bytes, **keywords: Any) -> Future[Result]:
         """Queues an image file's content. Cancelling the future takes it out of the queue."""
@@ -85,6 +93,9 @@ class Batcher:
             ):
                 started.popleft().future.set_result(result)
                 del result  # It holds the image's pixels.
+                self._answered += 1
+                if _GLIBC and self._answered % _IMAGES_BETWEEN_TRIMS == 0:
+                    _GLIBC.malloc_trim(0)
         except Exception as error:
             # The error's frames hold the batch's tensors, and memory may be what ran out.
             failure = error.with_traceback(None) if len(started) > 1 else error

@@ -85,7 +85,7 @@ def _unedited(file: Path, samples: Sequence[Sample], own: OwnFiles) -> Sequence[
         return [sample for sample in samples if sample.image.name in names]
     if "shapes" in labels:
         return samples if labels.get(MARK) == labelme_mark(labels["shapes"]) else []
-    annotations = defaultdict(list)
+    annotations: defaultdict[Any, list] = defaultdict(list)
     for annotation in labels["annotations"]:
         annotations[annotation["image_id"]] += annotation.get("segments_info", [annotation])
     ids = {i["id"] for i in labels["images"] if i.get(MARK) == coco_mark(annotations[i["id"]])}

@@ -37,7 +37,7 @@ WRITABLE = {
     )
 }
 _MODEL_TYPES = {"v1": "swin", "v2": "swinv2"}  # transformers'
-_LIBRARY_OF_TASK = {"detection": "mmdet", "segmentation": "mmseg"}
+_LIBRARY_OF_TASK = {"detection": "mmdet", "panoptic": "mmdet", "segmentation": "mmseg"}
 
 
 def convert(

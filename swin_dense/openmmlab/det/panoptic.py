@@ -35,7 +35,8 @@ class LoadPanopticLabels:
 
         numbers, listed = self._read(results)
         # A class of stuff is one segment, however many parts were labelled.
-        merged, first = np.zeros(len(listed) + 1, np.int32), {}
+        merged = np.zeros(len(listed) + 1, np.int32)
+        first: dict[Any, int] = {}
         for number, each in enumerate(listed, 1):
             if each["label"] != IGNORE:
                 key = (each["label"], each["crowd"]) if each["label"] >= self.things else number

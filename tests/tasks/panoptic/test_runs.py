@@ -74,7 +74,7 @@ def test_predictions_are_cocos_files_and_stay_out_of_val(cli, run, data, tmp_pat
     assert "unedited labels" in str(sd.check(out, task="panoptic"))
 
 
-def test_what_does_not_apply_is_refused_by_name(run, tiny_config, data, tmp_path):
+def test_what_does_not_apply_is_refused_by_name(cli, run, tiny_config, data, tmp_path):
     def train(**flags):
         sd.train(tiny_config(NAME), data=data, work_dir=tmp_path / "run", **flags)
 
@@ -88,7 +88,18 @@ def test_what_does_not_apply_is_refused_by_name(run, tiny_config, data, tmp_path
     }.items():
         with pytest.raises(sd.UserError, match=word):
             call()
+    refused = cli(
+        "predict", run, data / "val", "--out", tmp_path / "o", "--save-labels", "yolo", ok=False
+    )
+    assert "is not for a panoptic model" in refused.stderr
     assert not [*tmp_path.glob("**/*.json"), *tmp_path.glob("*.onnx")]
+
+
+def test_a_class_cannot_be_both_a_thing_and_stuff(data, tmp_path):
+    other = write_scenes(tmp_path, dict(train=1), things=("cone", "sky"), stuff=("a", "b", "road"))
+    checked = sd.check([data, other], task="panoptic")
+    assert not checked.ok and "that are stuff in another dataset: sky" in str(checked)
+    assert checked.classes == ["ball", "crate", "cone", *STUFF, "a", "b"]
 
 
 def test_objects_with_semantic_masks_give_the_same_segments(cli, run, tiny_config, data, tmp_path):

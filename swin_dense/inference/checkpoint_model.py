@@ -14,6 +14,7 @@ from mmengine.model import BaseTTAModel
 from mmengine.registry import DefaultScope
 
 from ..config.inference_steps import at_native_size, steps_after_loading
+from ..config.model import max_dets_of
 from ..errors import ConfigError
 from ..messages import option
 from ..openmmlab.loading import LoadImage
@@ -44,6 +45,8 @@ class CheckpointModel:
         self.pixel_type = config.get("pixel_type", "uint8" if self.channels == 3 else None)
         self._settings = self._task.last_stage_settings(self._network)
         self.score_thr = min((each.get("score_thr", 0) for each in self._settings), default=0)
+        unwrapped = config.model.get("module", config.model)
+        self.max_dets = max_dets_of(unwrapped) if self._task.finds_objects else None
         self._one_at_a_time = threading.Lock()  # a run's threshold is set on the shared model
 
         self.test_steps = steps_after_loading(config)

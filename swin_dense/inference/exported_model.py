@@ -67,6 +67,7 @@ class ExportedModel:
             self._resizers.append(resizer)
 
         self.score_thr, self._takes_threshold = 0.0, False
+        self.max_dets: int | None = None
         if task := TASKS.get(self.task):
             names = [output.name for output in model.graph.output]
             onnx_files.set_outputs(model, [task.onnx_substitutes.get(x, x) for x in names])
@@ -139,6 +140,8 @@ class ExportedModel:
         if options.max_dets and "max_dets" in constants:
             onnx_files.set_constant(model, "max_dets", options.max_dets)
             onnx_files.set_constant(model, "min_proposals", options.max_dets)  # earlier stages'
+        if "max_dets" in constants:
+            self.max_dets = int(onnx_files.get_constant(model, "max_dets"))
         for name in ("score_thr", "max_dets"):
             if getattr(options, name) is not None and name not in constants:
                 _log.warning(

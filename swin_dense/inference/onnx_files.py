@@ -53,6 +53,11 @@ def read_export(path: Path) -> ModelProto:
     return model
 
 
+def get_constant(model: ModelProto, name: str) -> float:
+    (constant,) = (each for each in model.graph.initializer if each.name == name)
+    return np.frombuffer(constant.raw_data, _dtype_of(constant)).item()
+
+
 def set_constant(model: ModelProto, name: str, value: float) -> None:
     (constant,) = (each for each in model.graph.initializer if each.name == name)
     constant.raw_data = np.array(value, _dtype_of(constant)).tobytes()
@@ -64,7 +69,7 @@ def make_input(model: ModelProto, name: str) -> float:
     tensor = model.graph.input.add(name=name).type.tensor_type
     tensor.elem_type = constant.data_type
     tensor.shape.dim.add(dim_value=1)
-    return np.frombuffer(constant.raw_data, _dtype_of(constant)).item()
+    return get_constant(model, name)
 
 
 def _dtype_of(constant: Any) -> str:

@@ -109,6 +109,16 @@ class Predictor:
             raise ConfigError(f"{option('tile')} is not for {self.task}, the task of {model.path}.")
         self._require_classes("classes", options.classes or ())
         self._request = Request(model.class_names, options.classes, max_dets=options.max_dets)
+        self._knows_of_limit = options.max_dets is not None
+
+    def _warn_of_limit(self) -> None:
+        if not self._knows_of_limit and self.score_thr is not None:
+            self._knows_of_limit = True
+            _log.warning(
+                f"{'A tile' if self._tiling else 'An image'} has reached the model's limit of "
+                f"{self._model.max_dets} objects, so some may be missing. "
+                f"Raise it with {option('max_dets')}."
+            )
 
     @property
     def task(self) -> str:
@@ -182,7 +192,7 @@ class Predictor:
         request = replace(self._request, confidence=call.confidence)
         if call.score_thr is not None and TASKS[self.task].finds_objects:
             request = replace(request, score_thr=self._resolve_threshold(call.score_thr))
-        run = Run(self._model, request, call.batch_size, call.on_tile)
+        run = Run(self._model, request, call.batch_size, call.on_tile, self._warn_of_limit)
         for result in run.in_tiles(inputs, self._tiling) if self._tiling else run.whole(inputs):
             if not isinstance(result, Failure):
                 yield result

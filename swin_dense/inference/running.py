@@ -29,6 +29,7 @@ class Model(Protocol):
     pixel_type: str | None  # that of the training images, if it is known
     tile: int | None  # the size of the tiles that it was trained on
     score_thr: float  # the model's own, with which it is validated
+    max_dets: int | None  # the most objects that it finds in an image or a tile, if it is known
     validation: Mapping[str, Any]  # the best `score_thr`, and the same by name in `per_class`
 
     @property
@@ -68,6 +69,7 @@ class Run:
     request: Request
     batch_size: int = 1
     on_tile: OnTile | None = None
+    on_limit: Callable[[], object] = lambda: None  # when the model may have left objects out
 
     def whole(self, inputs: Iterable[Input | Failure]) -> Iterator[Result | Failure]:
         task = TASKS[self.model.task]
@@ -135,6 +137,11 @@ class Run:
             lowest = min(map(lowest.__getitem__, self.request.classes or lowest))
         return max(lowest - 1e-6, 0)  # a model keeps what is above it, and we what reaches it
 
+    def _reaches_limit(self, output: Any) -> bool:
+        """Whether the model has returned all the objects that it can, and every one is wanted."""
+        limit = self.model.max_dets
+        return bool(limit and (output.scores >= self._lowest_score()).sum() >= limit)
+
     def _run_on(
         self, pieces: Iterable[Any], score_thr: float, finish: Callable[[_Piece, Output], Any]
     ) -> Iterator[Any]:
@@ -146,7 +153,10 @@ class Run:
         def run(batch: Sequence[Any]) -> Iterable[Any]:
             if key(batch[0]) is None:
                 return batch
-            return map(finish, batch, self.model.run([x.prepared for x in batch], score_thr))
+            outputs = self.model.run([x.prepared for x in batch], score_thr)
+            if any(map(self._reaches_limit, outputs)):
+                self.on_limit()
+            return map(finish, batch, outputs)
 
         return in_batches(run, pieces, key, self.batch_size)
 

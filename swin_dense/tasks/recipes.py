@@ -1,20 +1,17 @@
 """The `finetune` recipe: a rule that adapts a config to a small dataset and a run of any length.
 
 A short run is limited by how fast the new heads learn, so it gets higher rates and little
-regularisation. As the run grows, both return towards the config's own.
+regularisation. As the run grows, both return towards the config's own. Each task has its `Recipe`.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from mmengine.config import Config
 
 from ..config.families import family_of
-from ..config.pipelines import drop_steps, test_scale
 from ..config.schedule import Length
 from ..config.source import OWN_SIZES, OWN_STEPS
-from ..config.walk import as_list, innermost_dataset, nodes, type_name
 
 IsSet = Callable[..., bool]  # whether the user has set any of these dotted keys
 
@@ -60,70 +57,12 @@ class Recipe:
         )
 
 
-def _scales_are_free(cfg: Config, is_set: IsSet) -> bool:
+def scales_are_free(cfg: Config, is_set: IsSet) -> bool:
+    """Whether a recipe may change the range of scales that training sees."""
     pads_to_its_crop = (cfg.model.get("data_preprocessor") or {}).get("batch_augments")
     return not (is_set(OWN_SIZES, *_PIPELINES) or pads_to_its_crop)
 
 
-def _stages(value: Any, key: str) -> list[tuple[str, dict]]:
-    """One setting, or a cascade's list of them, each with its dotted key."""
-    if isinstance(value, list):
-        return [(f"{key}.{index}", stage) for index, stage in enumerate(value)]
-    return [(key, value)] if value else []
-
-
-def _adapt_detector(cfg: Config, regularisation: float, is_set: IsSet) -> None:
-    pipeline = innermost_dataset(cfg.train_dataloader)["pipeline"]
-    scale = test_scale(cfg)
-    geometric = [
-        step for step in pipeline if any("Resize" in type_name(inner) for inner in nodes(step))
-    ]
-    if scale and len(geometric) == 1 and _scales_are_free(cfg, is_set):
-        ratios = (round(0.8 - 0.2 * regularisation, 3), 1.1)
-        pipeline[pipeline.index(geometric[0])] = dict(
-            type="RandomResize", scale=scale, ratio_range=ratios, keep_ratio=True
-        )
-    roi_head = cfg.model.get("roi_head")
-    if not roi_head or family_of(cfg.model).matches_queries:
-        return
-    # Nearly all sampled RoIs are background, which is learnt within a few steps. Boxes and masks
-    # are not, so they get a larger share of the gradient.
-    for key, stage in _stages(
-        (cfg.model.get("train_cfg") or {}).get("rcnn"), "model.train_cfg.rcnn"
-    ):
-        if not is_set(f"{key}.sampler.num"):
-            stage["sampler"]["num"] = min(stage["sampler"]["num"], 256)
-    for name, loss in (("bbox_head", "loss_bbox"), ("mask_head", "loss_mask")):
-        for key, head in _stages(roi_head.get(name), f"model.roi_head.{name}"):
-            weight = (head.get(loss) or {}).get("loss_weight")
-            if weight == 1 and not is_set(f"{key}.{loss}.loss_weight"):
-                head[loss]["loss_weight"] = 2.0
-    if roi_head.get("mask_head") and not is_set("optim_wrapper.paramwise_cfg.custom_keys.roi_head"):
-        keys = cfg.optim_wrapper.setdefault("paramwise_cfg", {}).setdefault("custom_keys", {})
-        keys["roi_head.mask_head"] = dict(lr_mult=2.0)
-
-
-def _adapt_segmentor(cfg: Config, regularisation: float, is_set: IsSet) -> None:
-    for step in innermost_dataset(cfg.train_dataloader)["pipeline"]:
-        if "ratio_range" in step and _scales_are_free(cfg, is_set):
-            low, high = 1.0 - 0.5 * regularisation, 1.4 + 0.6 * regularisation
-            step["ratio_range"] = (round(low, 3), round(high, 3))
-    if not regularisation and not is_set(OWN_STEPS, *_PIPELINES):
-        drop_steps(cfg, lambda step: type_name(step) == "PhotoMetricDistortion")
-    # Cross-entropy alone leaves small classes unlearnt for thousands of steps.
-    head = as_list(cfg.model.decode_head)[-1]
-    losses = as_list(head.get("loss_decode"))
-    if len(losses) == 1 and not is_set("model.decode_head.loss_decode.type"):
-        head["loss_decode"] = [*losses, dict(type="BatchDiceLoss", loss_weight=1.5)]
-
-
-def _adapt_classifier(cfg: Config, regularisation: float, is_set: IsSet) -> None:
-    if not regularisation and not is_set("model.train_cfg"):
-        cfg.model.train_cfg = dict.fromkeys(cfg.model.get("train_cfg") or (), 0.0)  # no mixup
-    if not regularisation and not is_set(OWN_STEPS, *_PIPELINES):
-        drop_steps(cfg, lambda step: type_name(step) == "RandAugmentPhoto")
-
-
-FOR_DETECTORS = Recipe(3e-4, 0.5, _adapt_detector)
-FOR_SEGMENTORS = Recipe(6e-4, 0.25, _adapt_segmentor)
-FOR_CLASSIFIERS = Recipe(6e-4, 0.25, _adapt_classifier, batch_size=32)
+def steps_are_free(is_set: IsSet) -> bool:
+    """Whether the user has left the training pipeline as it was."""
+    return not is_set(OWN_STEPS, *_PIPELINES)

@@ -41,6 +41,7 @@ class PerfectModel:
     pixel_type: str = "uint8"
     tile: int | None = None
     score_thr: float = 0.0
+    max_dets: int | None = None
     validation: dict = field(default_factory=dict)
     description: str = "cpu, exact"
     thresholds: list = field(default_factory=list)  # that each run was given

@@ -134,6 +134,16 @@ def test_resizing_is_the_pipelines(step):
         np.testing.assert_allclose(found, wanted, atol=rounding)
 
 
+@pytest.mark.parametrize("kind", [0, 1], ids=["checkpoint", "ONNX"])
+def test_reaching_the_limit_is_said_once(exported, kind, caplog):
+    path = exported("detection")[kind]
+    sd.Predictor(path, score_thr=1)(photo())
+    sd.Predictor(path, score_thr=0, max_dets=3)(photo())
+    assert "limit" not in caplog.text
+    list(sd.Predictor(path, score_thr=0, nms_iou=0.99).predict([photo(), photo(seed=1)]))
+    assert caplog.text.count("reached the model's limit") == 1
+
+
 def test_files_that_cannot_be_used_are_named(exported, tmp_path):
     _, file = exported("classification")
 

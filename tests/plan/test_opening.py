@@ -161,3 +161,12 @@ def test_a_damaged_plan_is_named(trained, tmp_path, field):
     torch.save(content, tmp_path / "theirs.pth")
     with pytest.raises(CheckpointError, match=next(iter(field))):
         open_model(tmp_path / "theirs.pth")
+
+
+@pytest.mark.parametrize("labels", ["labels.pkl", "https://example.org/labels.json"])
+def test_a_checkpoint_cannot_name_remote_or_pickled_labels(trained, tmp_path, labels):
+    content = torch.load(read_checkpoint(trained("detection").work_dir).path, weights_only=True)
+    content["swin_dense"]["config"]["test_dataloader"]["dataset"]["ann_file"] = labels
+    torch.save(content, tmp_path / "theirs.pth")
+    with pytest.raises(CheckpointError, match="remote or pickled"):
+        sd.evaluate(tmp_path / "theirs.pth", work_dir=tmp_path)

@@ -1,6 +1,7 @@
 """Classes that a checkpoint knows give the same outputs after it is loaded for other classes."""
 
 import logging
+import math
 from pathlib import Path
 
 import pytest
@@ -73,11 +74,15 @@ def load(model, trained, classes):
     return load_model_weights(model, checkpoint, fine_tune=True, classes=classes)
 
 
-def assert_kept(after, trained, before, classes):
+def assert_kept(after, trained, before, classes, first_are_scores):
+    """A new class's score starts a hundred times less likely than the known ones' best."""
     for index, name in enumerate(classes):
         for new, old, fresh in zip(after[:-1], trained[:-1], before[:-1], strict=True):
             if name.lower() in CLASSES:
                 torch.testing.assert_close(new[index], old[CLASSES.index(name.lower())])
+            elif new is after[0] and first_are_scores:
+                best = old.amax(0) if len(after) < 3 else trained[-1]  # or the background
+                assert (new[index] <= best - math.log(100) + 1e-4).all()
             else:
                 torch.testing.assert_close(new[index], fresh[index])
     torch.testing.assert_close(after[-1], trained[-1])
@@ -98,7 +103,9 @@ def test_known_classes_keep_their_outputs(kind, classes):
     fresh.load_state_dict({k: v for k, v in old.state_dict().items() if k not in by_class}, False)
 
     count = len(classes)
-    assert_kept(outputs(new, count), outputs(old, 3), outputs(fresh, count), classes)
+    assert_kept(
+        outputs(new, count), outputs(old, 3), outputs(fresh, count), classes, kind != "mask"
+    )
 
 
 def test_every_stage_of_a_cascade(caplog):

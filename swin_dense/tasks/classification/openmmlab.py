@@ -5,16 +5,26 @@ from typing import Any
 
 import numpy as np
 import torch
+from mmengine.config import Config
 from PIL import Image
 from torch import Tensor
 
+from ...config.pipelines import drop_steps
+from ...config.walk import type_name
 from ...images.drawing import draw_caption
 from ...openmmlab.cls.classifier import SwinClassifier
 from ...results import names_for
-from .. import recipes
 from ..openmmlab import OpenMMLabTask
+from ..recipes import IsSet, Recipe, steps_are_free
 from ..traceable import Traceable, require
 from . import ClassificationTask
+
+
+def _adapt_classifier(cfg: Config, regularisation: float, is_set: IsSet) -> None:
+    if not regularisation and not is_set("model.train_cfg"):
+        cfg.model.train_cfg = dict.fromkeys(cfg.model.get("train_cfg") or (), 0.0)  # no mixup
+    if not regularisation and steps_are_free(is_set):
+        drop_steps(cfg, lambda step: type_name(step) == "RandAugmentPhoto")
 
 
 class TraceableClassifier(Traceable):
@@ -34,7 +44,7 @@ class TraceableClassifier(Traceable):
 class OpenMMLabClassification(ClassificationTask, OpenMMLabTask):
     scope = "mmengine"
     metric = "TopKAccuracy"
-    recipe = recipes.FOR_CLASSIFIERS
+    recipe = Recipe(6e-4, 0.25, _adapt_classifier, batch_size=32)
     traceable = TraceableClassifier
     keeps_image_size = True
 

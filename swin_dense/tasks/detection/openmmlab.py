@@ -11,16 +11,18 @@ from mmengine.config import Config
 from mmengine.structures import InstanceData
 from PIL import Image
 
+from ...config.families import family_of
 from ...config.model import predicts_masks
-from ...config.walk import as_list, nodes, type_name
+from ...config.pipelines import test_scale
+from ...config.walk import as_list, innermost_dataset, nodes, type_name
 from ...data import Prepared, PreparedSplit
 from ...images import rle
 from ...images.box_matching import Matches, Objects
 from ...images.drawing import draw_instances
 from ...openmmlab.det.masks import RleMasks, as_rles
 from ...results import DRAWN_SCORE
-from .. import recipes
 from ..openmmlab import OpenMMLabTask
+from ..recipes import IsSet, Recipe, scales_are_free
 from . import DetectionTask
 from .traceable import TraceableDetector
 
@@ -39,11 +41,49 @@ MARKS = {
 _MOST_TAGS = 20  # more would hide what they name
 
 
+def _stages(value: Any, key: str) -> list[tuple[str, dict]]:
+    """One setting, or a cascade's list of them, each with its dotted key."""
+    if isinstance(value, list):
+        return [(f"{key}.{index}", stage) for index, stage in enumerate(value)]
+    return [(key, value)] if value else []
+
+
+def _adapt_detector(cfg: Config, regularisation: float, is_set: IsSet) -> None:
+    pipeline = innermost_dataset(cfg.train_dataloader)["pipeline"]
+    scale = test_scale(cfg)
+    geometric = [
+        step for step in pipeline if any("Resize" in type_name(inner) for inner in nodes(step))
+    ]
+    if scale and len(geometric) == 1 and scales_are_free(cfg, is_set):
+        ratios = (round(0.8 - 0.2 * regularisation, 3), 1.1)
+        pipeline[pipeline.index(geometric[0])] = dict(
+            type="RandomResize", scale=scale, ratio_range=ratios, keep_ratio=True
+        )
+    roi_head = cfg.model.get("roi_head")
+    if not roi_head or family_of(cfg.model).matches_queries:
+        return
+    # Nearly all sampled RoIs are background, which is learnt within a few steps. Boxes and masks
+    # are not, so they get a larger share of the gradient.
+    for key, stage in _stages(
+        (cfg.model.get("train_cfg") or {}).get("rcnn"), "model.train_cfg.rcnn"
+    ):
+        if not is_set(f"{key}.sampler.num"):
+            stage["sampler"]["num"] = min(stage["sampler"]["num"], 256)
+    for name, loss in (("bbox_head", "loss_bbox"), ("mask_head", "loss_mask")):
+        for key, head in _stages(roi_head.get(name), f"model.roi_head.{name}"):
+            weight = (head.get(loss) or {}).get("loss_weight")
+            if weight == 1 and not is_set(f"{key}.{loss}.loss_weight"):
+                head[loss]["loss_weight"] = 2.0
+    if roi_head.get("mask_head") and not is_set("optim_wrapper.paramwise_cfg.custom_keys.roi_head"):
+        keys = cfg.optim_wrapper.setdefault("paramwise_cfg", {}).setdefault("custom_keys", {})
+        keys["roi_head.mask_head"] = dict(lr_mult=2.0)
+
+
 class OpenMMLabDetection(DetectionTask, OpenMMLabTask):
     scope = "mmdet"
     metric, upstream_metric = "FastCocoMetric", "CocoMetric"
     dump_metric = "FastDumpDetResults"
-    recipe = recipes.FOR_DETECTORS
+    recipe = Recipe(3e-4, 0.5, _adapt_detector)
     traceable = TraceableDetector
     counted_size = (1280, 800)
 

@@ -14,7 +14,7 @@ from ...config.walk import as_list, metrics_of, steps_of, type_name, value_at
 from ...data.segments import paint_segments
 from ...errors import ConfigError
 from ...openmmlab.det.panoptic import TRUE_SEGMENTS, predicted_segments
-from .. import recipes
+from ..detection.openmmlab import OpenMMLabDetection
 from ..openmmlab import OpenMMLabTask
 from ..traceable import NoOnnxForm, Traceable
 from . import PanopticTask
@@ -33,7 +33,7 @@ class OpenMMLabPanoptic(PanopticTask, OpenMMLabTask):
     scope = "mmdet"
     metric, upstream_metric = "PanopticQualityMetric", "CocoPanopticMetric"
     dump_metric = "DumpResults"
-    recipe = recipes.FOR_DETECTORS
+    recipe = OpenMMLabDetection.recipe
     traceable = _Untraceable
     counted_size = (1280, 800)
 

@@ -5,27 +5,42 @@ from typing import Any
 
 import numpy as np
 import torch
+from mmengine.config import Config
 from mmengine.model import BaseTTAModel
 from mmengine.structures import PixelData
 from PIL import Image
 
-from ...config.pipelines import replace_step
-from ...config.walk import as_list, type_name
+from ...config.pipelines import drop_steps, replace_step
+from ...config.walk import as_list, innermost_dataset, type_name
 from ...images.drawing import draw_caption, draw_label_map
 from ...openmmlab.seg import tta
 from ...results import label_dtype
-from .. import recipes
 from ..base import Prepared
 from ..openmmlab import OpenMMLabTask
+from ..recipes import IsSet, Recipe, scales_are_free, steps_are_free
 from . import SegmentationTask
 from .stitching import WHOLE_VALUES, ClassScores
 from .traceable import TraceableSegmentor
 
 
+def _adapt_segmentor(cfg: Config, regularisation: float, is_set: IsSet) -> None:
+    for step in innermost_dataset(cfg.train_dataloader)["pipeline"]:
+        if "ratio_range" in step and scales_are_free(cfg, is_set):
+            low, high = 1.0 - 0.5 * regularisation, 1.4 + 0.6 * regularisation
+            step["ratio_range"] = (round(low, 3), round(high, 3))
+    if not regularisation and steps_are_free(is_set):
+        drop_steps(cfg, lambda step: type_name(step) == "PhotoMetricDistortion")
+    # Cross-entropy alone leaves small classes unlearnt for thousands of steps.
+    head = as_list(cfg.model.decode_head)[-1]
+    losses = as_list(head.get("loss_decode"))
+    if len(losses) == 1 and not is_set("model.decode_head.loss_decode.type"):
+        head["loss_decode"] = [*losses, dict(type="BatchDiceLoss", loss_weight=1.5)]
+
+
 class OpenMMLabSegmentation(SegmentationTask, OpenMMLabTask):
     scope = "mmseg"
     metric, upstream_metric = "DetailedIoUMetric", "IoUMetric"
-    recipe = recipes.FOR_SEGMENTORS
+    recipe = Recipe(6e-4, 0.25, _adapt_segmentor)
     traceable = TraceableSegmentor
 
     def recognises(self, model: Mapping[str, Any]) -> bool:

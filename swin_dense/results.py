@@ -60,3 +60,8 @@ def names_for(outputs: int, class_names: Sequence[str]) -> tuple[str, ...]:
 def to_json(value: Any) -> bytes:
     # A file name that is not UTF-8 holds lone surrogates, which this writes as JSON's escapes.
     return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace")
+
+
+def proposals_for(limit: int, own_limit: int) -> int:
+    """How many boxes a detector's earlier stages must let through, once its limit is changed."""
+    return 2 * limit if limit > own_limit else limit

@@ -54,9 +54,8 @@ def drop_augmentations(cfg: Config, names: Collection[str]) -> None:
 def mixes_any_size(dataset: dict[str, Any]) -> bool:
     """Whether this is the wrapper of `add_augmentations`, which mixes tiles as well as images."""
     own = [_STEPS[name]["type"] for name in _MIXING]
-    return type_name(dataset) == _WRAPPER and all(
-        type_name(step) in own for step in dataset["pipeline"][:-1]
-    )
+    steps = dataset["pipeline"][:-1] if type_name(dataset) == _WRAPPER else []
+    return bool(steps) and all(type_name(step) in own for step in steps)
 
 
 def _pipelines(loader: dict[str, Any]) -> list[list[dict]]:

@@ -9,6 +9,7 @@ from mmengine.config import Config
 
 from ..errors import ConfigError, DataError
 from ..messages import option
+from ..results import proposals_for
 from .families import family_of
 from .pipelines import drop_steps, replace_step
 from .walk import as_list, metrics_of, nodes, steps_of, type_name, value_at
@@ -19,7 +20,6 @@ _NEEDS_8_BIT_COLOUR = re.compile("PhotoMetricDistortion|YOLOXHSVRandomAug|ColorJ
 _SETS_WEIGHT_SHAPES = re.compile(
     r"\w*channels|num_\w*(convs|fcs)|embed_dims|depths|num_heads|mlp_ratio"
 )
-_PROPOSALS_PER_DETECTION = 2
 
 
 @dataclass(frozen=True)
@@ -212,7 +212,7 @@ def set_max_dets(cfg: Config, limit: int) -> None:
             f"{option('max_dets')} is for detectors, and {type_name(cfg.model)} has no such limit."
         )
     last_stage, key = found
-    proposals = limit * (_PROPOSALS_PER_DETECTION if limit > last_stage[key] else 1)
+    proposals = proposals_for(limit, last_stage[key])
     for stage in nodes(cfg.model.test_cfg):
         for earlier in ("nms_pre", "max_per_img"):
             if stage.get(earlier, -1) > 0:

@@ -13,6 +13,7 @@ from PIL import Image
 
 from ..errors import CheckpointError, ConfigError
 from ..messages import option
+from ..results import proposals_for
 from ..tasks import TASKS
 from ..tasks.base import Output, Prepared
 from . import onnx_files
@@ -138,8 +139,9 @@ class ExportedModel:
         if "score_thr" in constants:
             self.score_thr, self._takes_threshold = onnx_files.make_input(model, "score_thr"), True
         if options.max_dets and "max_dets" in constants:
+            own = int(onnx_files.get_constant(model, "max_dets"))
             onnx_files.set_constant(model, "max_dets", options.max_dets)
-            onnx_files.set_constant(model, "min_proposals", options.max_dets)  # earlier stages'
+            onnx_files.set_constant(model, "min_proposals", proposals_for(options.max_dets, own))
         if "max_dets" in constants:
             self.max_dets = int(onnx_files.get_constant(model, "max_dets"))
         for name in ("score_thr", "max_dets"):

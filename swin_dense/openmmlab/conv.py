@@ -5,7 +5,7 @@ from mmengine.registry import MODELS
 from torch import Tensor, nn
 
 from ..ops.conv import same_size_conv
-from ..ops.modes import is_recording, suits_cpu_form
+from ..ops.modes import is_recording, suits_cpu_form, without_autocast
 
 FAST_CONV = dict(type="FastConv2d")
 
@@ -30,4 +30,8 @@ class FastConv2d(nn.Conv2d):
             and self.padding_mode == "zeros"
         ):
             return same_size_conv(x, self.weight, self.bias)
+        if x.is_cpu and x.shape[3] == 1 and self.stride != (1, 1):
+            # In bf16, oneDNN leaves part of such a map's weight gradient unwritten.
+            with without_autocast(x):
+                return super().forward(x.to(self.weight.dtype))
         return super().forward(x.contiguous(memory_format=torch.channels_last))

@@ -94,3 +94,13 @@ def test_autocast_and_tracing_get_the_plain_convolution(always_winograd):
         assert torch.equal(fast(x), plain(x))
     larger = torch.randn(2, 4, 13, 9)
     assert_close(torch.jit.trace(fast, x, check_trace=False)(larger), plain(larger))
+
+
+def test_a_strided_map_of_one_column_has_its_gradient_in_bf16():
+    fast, plain = pair(32, 32, 3, stride=2, padding=1)
+    x = torch.randn(2, 32, 3, 1).bfloat16()
+    with torch.autocast("cpu", torch.bfloat16):
+        y = fast(x)
+    y.sum().backward()
+    plain(x.float()).sum().backward()
+    torch.testing.assert_close(fast.weight.grad, plain.weight.grad)

@@ -83,6 +83,7 @@ def on_device(test):
     def child(pipe, args, kwargs):
         try:
             install()
+            sys.modules["hotcoco"] = None  # its threads do not survive a fork; pycocotools scores
             test(*args, **kwargs)
             pipe.send(None)
         except BaseException:
@@ -98,9 +99,10 @@ def on_device(test):
         process.start()
         writer.close()
         try:
-            failure = reader.recv()
+            failure = reader.recv() if reader.poll(900) else "The test's process hangs."
         except EOFError:
             failure = "The test's process crashed."
+        process.kill()
         process.join()
         if failure:
             pytest.fail(failure, pytrace=False)

@@ -57,7 +57,7 @@ def test_what_validation_found_is_kept(tmp_path):
     [
         ({"format_version": FORMAT_VERSION + 1}, "Upgrade swin-dense"),
         ({"format_version": "1"}, "no valid format_version"),
-        ({"task": "pose"}, "no valid task"),
+        ({"task": 3}, "no valid task"),
         ({"classes": "cat"}, "no valid classes"),
         ({"config": "import os"}, "no valid config"),
         ({"validation": {"score_thr": "0.5"}}, "no valid validation"),

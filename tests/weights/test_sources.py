@@ -108,14 +108,16 @@ def test_other_sources(source, cause):
         find_checkpoint(source)
 
 
-def test_a_work_folder_gives_its_latest_checkpoint(tmp_path):
+def test_a_work_folder_gives_its_best_or_its_latest_checkpoint(tmp_path):
     for name in ("iter_100.pth", "iter_20.pth", "best_mIoU_iter_200.pth"):
         (tmp_path / name).touch()
     (tmp_path / "last_checkpoint").write_text("/where/it/was/trained/iter_20.pth")
-    assert find_checkpoint(tmp_path).name == "iter_100.pth"
+    (tmp_path / "best_mIoU_iter_300 (copy).pth").touch()
+    assert find_checkpoint(tmp_path).name == "best_mIoU_iter_200.pth"
+    assert find_checkpoint(tmp_path, latest=True).name == "iter_100.pth"
     for name, epoch, step in [("iter_20", 0, 20), ("iter_100", 1, 100), ("epoch_2", 2, 150)]:
         torch.save({"meta": {"epoch": epoch, "iter": step}}, tmp_path / f"{name}.pth")
-    assert find_checkpoint(tmp_path).name == "epoch_2.pth"
+    assert find_checkpoint(tmp_path, latest=True).name == "epoch_2.pth"
 
 
 @pytest.mark.parametrize("pointer", ["/old/b.pth", "C:\\old\\b.pth\r\n", "\ufeffb.pth\n"])

@@ -117,7 +117,8 @@ def test_a_signal_to_one_process_saves_and_two_nodes_resume_exactly(cli, command
     ]
     outputs = [node.communicate(timeout=600)[0] for node in nodes]
     assert [node.returncode for node in nodes] == [0, 0], outputs
-    assert "after step 2" in outputs[0] and "Scores:" not in outputs[1]
+    # The ranks read each other's signals a step late, so that no step waits for them.
+    assert "after step 3" in outputs[0] and "Scores:" not in outputs[1]
     assert_identical(tmp_path / "parts/iter_4.pth", tmp_path / "whole/iter_4.pth")
     cli("test", tmp_path / "parts", "--work-dir", tmp_path / "scored")
     assert metrics(tmp_path / "scored") == metrics(tmp_path / "parts")

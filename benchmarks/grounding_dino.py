@@ -52,7 +52,7 @@ def publish_random_model(folder: Path, **settings: Any) -> Any:
             weight += torch.randn_like(weight) * (0.3 if name.endswith("_param") else 0.02)
         model.model.decoder.layer_norm.weight *= 0.1  # or the scores would all be 0 or 1
     model.save_pretrained(folder)
-    write_vocabulary(folder, config.text_config.vocab_size)
+    write_vocabulary(folder, model.model.text_backbone.config.vocab_size)
     return model
 
 

@@ -31,6 +31,7 @@ def main(folder: Path) -> None:
             "train_dataloader.dataset.pipeline.3.ratio_range": (0.8, 1.25),
         },
     )
+    assert run is not None  # one process
     print(run, run.per_class, f"{time.process_time() - start:.0f} CPU seconds", sep="\n")
 
 

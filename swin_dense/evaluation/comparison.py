@@ -33,7 +33,9 @@ class Comparison:
 
     def __repr__(self) -> str:
         columns = [
-            headline_scores({key: own[i] for key, own in self.scores.items() if own[i] is not None})
+            headline_scores(
+                {key: x for key, own in self.scores.items() if (x := own[i]) is not None}
+            )
             for i in range(len(self.runs))
         ]
         rows = [["", *self.runs]]

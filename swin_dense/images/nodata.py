@@ -3,7 +3,7 @@
 import numpy as np
 
 _HUGE = 1e20  # the fill values of floats: 1e20 in climate data, 9.97e36 in netCDF, GDAL's 3.4e38
-_FILL_VALUES = np.float32([-9999, -9999.9, -99999, -999999, -32767, -32768, -(2**31)])
+_FILL_VALUES = np.array([-9999, -9999.9, -99999, -999999, -32767, -32768, -(2**31)], np.float32)
 _DOUBTFUL_FILL, _DOUBTFUL_MARGIN = -999, 50  # in a CT scan, -999 is air, as are its neighbours
 
 

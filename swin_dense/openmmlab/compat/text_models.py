@@ -58,7 +58,7 @@ def _fused_text_layer(config: Any, **_: bool) -> nn.Module:
     from transformers.models.bert.modeling_bert import BertLayer
 
     class TextLayer(BertLayer):
-        def forward(self, inputs: Any) -> Any:  # type: ignore[override]
+        def forward(self, inputs: Any) -> Any:
             text = inputs["lang"]
             bias = _as_bias(text["masks"][:, None, None], text["hidden"].dtype)
             output = super().forward(text["hidden"], bias)

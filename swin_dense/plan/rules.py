@@ -116,7 +116,8 @@ def anchors(
         ratios: list[int] = []
         while len(ratios) < 7:
             others = (ratio for ratio in range(len(_RATIOS)) if ratio not in ratios)
-            best = max(others, key=lambda ratio: fit([scale], [*ratios, ratio]))
+            # Among ratios that add nothing, the best by itself is the nearest to the boxes.
+            best = max(others, key=lambda r: (fit([scale], [*ratios, r]), fit([scale], [r])))
             if (
                 len(ratios) >= 3
                 and fit([scale], [*ratios, best]) < fit([scale], ratios) + _WORTH_AN_ANCHOR

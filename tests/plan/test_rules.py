@@ -38,6 +38,7 @@ def test_anchors_fit_the_boxes(planned, boxes, box):
         planned(FASTER_RCNN, data=data, recipe="paper"),
     )
     assert plan.image_size == 256 and plan.origins["anchors"] == "data" and "overlap" in str(plan)
+    assert all(0.4 < ratio / (box[1] / box[0]) < 2.5 for ratio in plan.anchors.ratios)
     assert overlap_of_anchors(paper, 256, box) < 0.25 and overlap_of_anchors(cfg, 256, box) > 0.5
 
 

@@ -54,22 +54,27 @@ def read_export(path: Path) -> ModelProto:
 
 
 def get_constant(model: ModelProto, name: str) -> float:
-    (constant,) = (each for each in model.graph.initializer if each.name == name)
+    constant = _constant_named(model, name)
     return np.frombuffer(constant.raw_data, _dtype_of(constant)).item()
 
 
 def set_constant(model: ModelProto, name: str, value: float) -> None:
-    (constant,) = (each for each in model.graph.initializer if each.name == name)
+    constant = _constant_named(model, name)
     constant.raw_data = np.array(value, _dtype_of(constant)).tobytes()
 
 
 def make_input(model: ModelProto, name: str) -> float:
     """Let each run give a constant a new value, and return its default."""
-    (constant,) = (each for each in model.graph.initializer if each.name == name)
+    constant = _constant_named(model, name)
     tensor = model.graph.input.add(name=name).type.tensor_type
     tensor.elem_type = constant.data_type
     tensor.shape.dim.add(dim_value=1)
     return get_constant(model, name)
+
+
+def _constant_named(model: ModelProto, name: str) -> Any:
+    (constant,) = (each for each in model.graph.initializer if each.name == name)
+    return constant
 
 
 def _dtype_of(constant: Any) -> str:

@@ -34,6 +34,14 @@ def test_a_shipped_config_on_other_data_is_fine_tuned(planned, caplog):
     assert Plan.from_dict(cfg.to_dict()["plan"]) == replace(plan, split=None)
 
 
+@pytest.mark.parametrize("name", [MASK_RCNN, "mask2former_swin_t_coco"])
+@pytest.mark.parametrize("recipe", ["finetune", "paper"])
+def test_only_fine_tuning_keeps_resized_masks_in_place(planned, name, recipe):
+    _, cfg = planned(name, recipe=recipe)
+    kinds = {n.get("resize_type") for n in nodes(cfg.train_dataloader) if "Resize" in type_name(n)}
+    assert kinds == {"AlignedResize" if recipe == "finetune" else None}
+
+
 def test_building_a_config_is_pure(shapes, tmp_path):
     source = read_source(UPERNET)
     before = copy.deepcopy(source.cfg.to_dict())

@@ -2,6 +2,8 @@
 
 Upstream flips, resizes, crops, pads and pickles an image-sized array for each object, and copies it
 twice more at each of those steps. The engine puts these steps in place of upstream's.
+
+`AlignedResize` alone differs from upstream, so only a config that names it gets it.
 """
 
 from functools import cached_property, wraps
@@ -13,6 +15,7 @@ import numpy as np
 import torch
 from mmdet.datasets import transforms
 from mmdet.structures.mask import BitmapMasks
+from mmengine.registry import TRANSFORMS
 
 from ...images import rle
 
@@ -145,6 +148,30 @@ class LoadAnnotations(transforms.LoadAnnotations):
                 results["gt_masks"] = LazyMasks.of(patches, np.arange(height), np.arange(width))
                 return
         super()._load_masks(results)
+
+
+@TRANSFORMS.register_module()
+class AlignedResize(transforms.Resize):
+    """A Resize whose masks stay on their objects.
+
+    Upstream samples the image at the centre of each new pixel and the masks at its corner. That
+    moves every mask half a pixel right and down, and a mask head learns the shift.
+    """
+
+    def _resize_masks(self, results: dict[str, Any]) -> None:
+        if not isinstance(masks := results.get("gt_masks"), BitmapMasks):
+            return super()._resize_masks(results)
+        rows, columns = (
+            (2 * np.arange(new) + 1) * old // (2 * new)
+            for old, new in zip((masks.height, masks.width), results["img_shape"], strict=True)
+        )
+        if isinstance(masks, LazyMasks) and "masks" not in vars(masks):
+            results["gt_masks"] = masks.of(
+                masks._patches, masks._rows[rows], masks._columns[columns]
+            )
+        else:
+            pixels = masks.masks.take(rows, axis=1).take(columns, axis=2)
+            results["gt_masks"] = BitmapMasks(pixels, len(rows), len(columns))
 
 
 def _is_photo(image: np.ndarray) -> bool:

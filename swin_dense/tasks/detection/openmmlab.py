@@ -59,6 +59,9 @@ def _adapt_detector(cfg: Config, regularisation: float, is_set: IsSet) -> None:
         pipeline[pipeline.index(geometric[0])] = dict(
             type="RandomResize", scale=scale, ratio_range=ratios, keep_ratio=True
         )
+    for step in nodes(pipeline):
+        if type_name(step) in ("RandomResize", "RandomChoiceResize"):
+            step.setdefault("resize_type", "AlignedResize")
     roi_head = cfg.model.get("roi_head")
     if not roi_head or family_of(cfg.model).matches_queries:
         return

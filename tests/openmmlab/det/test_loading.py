@@ -91,3 +91,18 @@ def test_a_loader_pins_the_labels_too(dataset, monkeypatch):
     objects = batch[0]["data_samples"].gt_instances
     tensors = batch[0]["inputs"], objects.labels, objects.bboxes.tensor
     assert {tensor.dtype for tensor in tensors} == {torch.float64} and len(objects.masks) == 3
+
+
+@pytest.mark.parametrize("faster", [False, True])
+@pytest.mark.parametrize("size", [(61, 173), (250, 166), (125, 83), (3, 1)])
+def test_aligned_masks_are_pillows_and_the_rest_is_mmdets(dataset, faster, size):
+    def load(*steps):
+        loader = dict(dataset=dict(dataset, pipeline=[*LOAD, *steps]))
+        return DATASETS.build((with_faster_steps(loader) if faster else loader)["dataset"])[0]
+
+    ours, theirs = (load(dict(type=kind, scale=size)) for kind in ("AlignedResize", "Resize"))
+    assert isinstance(ours["gt_masks"], LazyMasks) == faster
+    expected = [Image.fromarray(mask).resize(size, Image.NEAREST) for mask in load()["gt_masks"]]
+    assert np.array_equal(ours["gt_masks"].masks, expected)
+    assert np.array_equal(ours["img"], theirs["img"])
+    assert torch.equal(ours["gt_bboxes"].tensor, theirs["gt_bboxes"].tensor)

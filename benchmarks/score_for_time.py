@@ -31,6 +31,7 @@ from torch.nn import functional as F
 from benchmarks import measure
 from swin_dense.data import IGNORE, prepare, read_label_map
 from swin_dense.images import read_image
+from swin_dense.ops.devices import cpu_has_bf16
 
 CONFIGS = dict(detection="mask_rcnn_lite_swin_t_coco", segmentation="upernet_lite_swin_t_ade20k")
 SCORES = {"coco/bbox_mAP": "box mAP", "coco/segm_mAP": "mask mAP", "mIoU": "mIoU"}
@@ -119,7 +120,9 @@ def train_unet(args: argparse.Namespace) -> None:
             order += np.random.permutation(len(train)).tolist()
         crops = [random_crop(*train[order.pop(0)]) for _ in range(UNET_BATCH)]
         images, labels = map(torch.stack, zip(*crops, strict=True))
-        logits = model(images.contiguous(memory_format=torch.channels_last)).contiguous()
+        with torch.autocast("cpu", torch.bfloat16, enabled=cpu_has_bf16()):  # as ours does
+            logits = model(images.contiguous(memory_format=torch.channels_last))
+        logits = logits.float().contiguous()
         optimizer.zero_grad()
         (F.cross_entropy(logits, labels, ignore_index=IGNORE) + dice(logits, labels)).backward()
         optimizer.step()
@@ -136,7 +139,7 @@ def main() -> None:
     parser.add_argument("--iters", type=int, nargs="*", default=[], help="our runs' lengths")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--unet-seconds", type=float, nargs="*", default=[], help="its CPU time")
-    parser.add_argument("--unet-lr", type=float, default=2e-3)
+    parser.add_argument("--unet-lr", type=float, default=1e-3)
     parser.add_argument("--work-dir", type=Path, help="train one U-Net here, in this process")
     args = parser.parse_args()
     if not (args.iters or args.unet_seconds) or (args.unet_seconds and args.task != "segmentation"):

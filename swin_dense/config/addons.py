@@ -8,6 +8,7 @@ from mmengine.config import Config
 from ..errors import ConfigError
 from ..installation import require_packages
 from ..messages import option
+from .families import family_of
 from .walk import as_list, type_name, value_at
 
 LOGGERS = ("tensorboard", "mlflow", "wandb")
@@ -68,6 +69,22 @@ def backbone_share_of(cfg: Config) -> float:
     return math.prod(share for share in shares if share is not None)
 
 
+def has_muon(cfg: Config) -> bool:
+    return value_at(cfg, "optim_wrapper.optimizer.type") == "MuonAdamW"
+
+
+def use_muon(cfg: Config) -> None:
+    """Update the hidden layers of the neck and the heads by Muon, and the rest by AdamW."""
+    layers = value_at(cfg, "optim_wrapper.paramwise_cfg.muon_layers")
+    if not (layers := layers or family_of(cfg.model).muon_layers):
+        raise ConfigError(
+            "MuonAdamW needs the names of this model's hidden layers, in "
+            "`optim_wrapper.paramwise_cfg.muon_layers`."
+        )
+    cfg.optim_wrapper.optimizer.type = "MuonAdamW"
+    _set_rates(cfg, muon_layers=list(layers))
+
+
 def scale_rate_with_batch(cfg: Config) -> None:
     if not value_at(cfg, "auto_scale_lr.base_batch_size"):
         raise ConfigError(
@@ -107,7 +124,7 @@ def log_to(cfg: Config, names: Sequence[str]) -> None:
     cfg.log_to = list(dict.fromkeys([*(cfg.get("log_to") or ()), *names]))
 
 
-def _set_rates(cfg: Config, **settings: float) -> None:
+def _set_rates(cfg: Config, **settings: object) -> None:
     wrapper, ours = cfg.optim_wrapper, "LayerRateConstructor"
     if wrapper.get("constructor", ours) not in (ours, "DefaultOptimWrapperConstructor"):
         raise ConfigError(

@@ -27,6 +27,8 @@ class Family:
     anchors: str | None = None
     # The heads' width, and the width at which the fine-tuning rate was chosen.
     width: tuple[str, int] | None = None
+    # The hidden layers' modules, at any depth, whose weight matrices Muon updates.
+    muon_layers: tuple[str, ...] = ()
     # A model that matches queries to objects diverges at higher rates, so it keeps its own.
     matches_queries: bool = False
     needs_masks: bool = False
@@ -70,6 +72,7 @@ FAMILIES = (
         heads_with_own_classes=("rpn_head", "roi_head.semantic_head"),
         anchors="rpn_head.anchor_generator",
         width=("neck.out_channels", 256),
+        muon_layers=("neck", "rpn_conv", "shared_convs", "shared_fcs", "convs", "upsample"),
     ),
     Family(
         "Grounding DINO",
@@ -106,6 +109,10 @@ FAMILIES = (
         class_layers=("conv_seg", "fc_seg"),
         training_heads=("auxiliary_head",),
         width=("decode_head.channels", 512),
+        muon_layers=(
+            *("psp_modules", "bottleneck", "lateral_convs"),
+            *("fpn_convs", "fpn_bottleneck", "convs"),
+        ),
     ),
     Family("classifier", _has("head"), class_layers=(r"head\.fc",)),
     Family("other", _has()),

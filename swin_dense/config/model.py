@@ -205,6 +205,18 @@ def query_count(model: Mapping[str, Any]) -> int | None:
     return next(filter(None, counts), None)
 
 
+def proposals_of(model: Mapping[str, Any]) -> int | None:
+    return value_at(model, "test_cfg.rpn.max_per_img")
+
+
+def raise_proposals(model: dict, count: int) -> None:
+    """Several anchors fire on each object, so NMS needs more boxes than it is to leave."""
+    stage = value_at(model, "test_cfg.rpn") or {}
+    for key, least in dict(max_per_img=count, nms_pre=round(2.5 * count)).items():
+        if stage.get(key, -1) > 0:
+            stage[key] = max(stage[key], least)
+
+
 def set_max_dets(cfg: Config, limit: int) -> None:
     """Let the model return, and the metric count, up to `limit` detections per image."""
     if not (found := _detection_limit(cfg.model)):

@@ -22,4 +22,4 @@ for _package, _needs in dict(cls="mmcv", det="mmdet", seg="mmseg").items():
     if find_spec(_needs):
         compat.import_modules_of(f"{__name__}.{_package}")
 
-from . import augmentations, datasets, loading, training  # noqa: F401  (registered on import)
+from . import augmentations, datasets, loading, muon, training  # noqa: F401  (registered on import)

@@ -13,7 +13,10 @@ from ..errors import ConfigError
 
 @OPTIM_WRAPPER_CONSTRUCTORS.register_module()
 class LayerRateConstructor(DefaultOptimWrapperConstructor):
-    """Adds `backbone_lr_mult` and `layer_decay` to `paramwise_cfg`, on top of its other settings.
+    """Adds `backbone_lr_mult`, `layer_decay` and `muon_layers` to `paramwise_cfg`.
+
+    They apply on top of its other settings. `muon_layers` names the modules, at any depth outside
+    the backbone, whose weight matrices `MuonAdamW` updates by Muon.
 
     `custom_keys` cannot do this: only the longest key that matches a parameter applies, so
     "backbone" would bring back the weight decay that "norm" turns off.
@@ -28,8 +31,16 @@ class LayerRateConstructor(DefaultOptimWrapperConstructor):
         if (decay := self.paramwise_cfg.get("layer_decay", 1.0)) != 1:
             for depth, layer in enumerate(reversed([*_layers(module.backbone)]), 1):
                 factors.update(dict.fromkeys(layer, factor * decay**depth))
+        layers = set(self.paramwise_cfg.get("muon_layers", ()))
+        matrices = {
+            weight
+            for name, weight in module.named_parameters()
+            if weight.ndim > 1 and weight not in factors and layers & {*name.split(".")}
+        }
         for group in params:
             group["lr"] = group.get("lr", self.base_lr) * factors.get(group["params"][0], 1.0)
+            if group["params"][0] in matrices:
+                group["muon"] = True
 
 
 def _layers(backbone: nn.Module) -> Iterator[list[Tensor]]:

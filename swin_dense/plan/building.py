@@ -104,6 +104,8 @@ def fit_model(cfg: Config, plan: Plan) -> None:
         pipelines.set_image_size(cfg, plan.image_size)
     if not plan.flip and _needs_edit(cfg, plan, "flip"):
         pipelines.forbid_flips(cfg)
+    if plan.proposals and _needs_edit(cfg, plan, "proposals"):
+        model.raise_proposals(cfg.model, plan.proposals)
     if plan.max_dets and _needs_edit(cfg, plan, "max_dets"):
         model.set_max_dets(cfg, plan.max_dets)
     generator = model.anchor_generator(cfg.model)
@@ -165,6 +167,8 @@ def _set_training(cfg: Config, plan: Plan) -> None:
         cfg.optim_wrapper.optimizer.lr = plan.lr
     if _needs_edit(cfg, plan, "backbone_share"):
         addons.set_backbone_share(cfg, plan.backbone_share)
+    if plan.muon:
+        addons.use_muon(cfg)
     if plan.auto_scale_lr:
         addons.scale_rate_with_batch(cfg)
     if plan.layer_decay and _needs_edit(cfg, plan, "layer_decay"):

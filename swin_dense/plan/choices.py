@@ -73,6 +73,10 @@ SETTINGS = {
     "image_size": Setting(_SIZE_KEYS, pipelines.image_size_of, edits_many=True),
     "tile": _at("tile"),
     "anchors": Setting(("model.rpn_head.anchor_generator",), _anchors_of),
+    "proposals": Setting(
+        ("model.test_cfg.rpn.max_per_img", "model.test_cfg.rpn.nms_pre"),
+        lambda cfg: model.proposals_of(cfg.model),
+    ),
     "max_dets": Setting(
         tuple(
             f"model.test_cfg.{key}" for key in ("rcnn.max_per_img", "max_per_img", "max_per_image")
@@ -100,6 +104,7 @@ SETTINGS = {
         ),
         addons.backbone_share_of,
     ),
+    "muon": Setting(("optim_wrapper.optimizer.type", "optim_wrapper.constructor"), addons.has_muon),
     "auto_scale_lr": _at("auto_scale_lr.enable", False),
     "layer_decay": _at(f"{_RATE_FACTORS}.layer_decay"),
     "seed": _at("randomness.seed"),

@@ -39,7 +39,7 @@ from .plan import Plan
 _log = logging.getLogger("swin_dense")
 
 SPLIT_FILE = "split.json"
-_INPUTS = ("tile", "image_size", "anchors", "max_dets", "flip")
+_INPUTS = ("tile", "image_size", "anchors", "proposals", "max_dets", "flip")
 _TEST_TIME_KEYS = ("model.", "test_pipeline", "test_dataloader.dataset.pipeline", "tta_")
 
 

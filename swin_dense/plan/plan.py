@@ -53,6 +53,7 @@ class Plan:
     image_size: int | None = None  # the crop, or else the short side at test time
     tile: int | None = None
     anchors: Anchors | None = None
+    proposals: int | None = None  # that an R-CNN's second stage looks at, in each image
     max_dets: int | None = None
     flip: bool = True
     augment: tuple[str, ...] = ()
@@ -67,6 +68,7 @@ class Plan:
     length: Length | None = None
     lr: float | None = None
     backbone_share: float = 1.0  # of `lr`
+    muon: bool = False  # for the heads' hidden layers
     auto_scale_lr: bool = False
     layer_decay: float | None = None
     class_weights: tuple[float, ...] | None = None
@@ -147,12 +149,14 @@ class Plan:
             ("pixels", pixels.mean and f"{pixels.channels} channel(s) of {pixels.type}", "pixels"),
             ("size", f"{size} pixels" if size else None, "tile" if self.tile else "image_size"),
             ("anchors", unless_usual("anchors", anchors), "anchors"),
+            ("proposals", unless_usual("proposals", self.proposals), "proposals"),
             ("detections", unless_usual("max_dets", f"{self.max_dets} at most"), "max_dets"),
             ("mirroring", unless_usual("flip", "on" if self.flip else "off"), "flip"),
             ("augment", ", ".join(self.augment), "augment"),
             ("batch", str(batch) + f" = {parts}" * (batch != self.batch_size), "batch_size"),
             ("length", length and f"{length.steps:,} steps, {length.epochs:.1f} epochs", "length"),
             ("rates", f"{lr:.2g}, the backbone's {lr * self.backbone_share:.2g}", "lr"),
+            ("optimizer", self.muon and "AdamW, with Muon in the heads", "muon"),
             ("weights", weights or None, "class_weights"),
             ("start", self._start(), "load_from" if self.load_from else "pretrained"),
             ("frozen", f"{self.freeze} stage(s)" if self.freeze else None, "freeze"),

@@ -238,7 +238,7 @@ def _cannot_load(cfg: Config, source: str) -> str | None:
 
 
 def _choose_inputs(choices: Choices, data: Prepared | None, *, on_cpu: bool) -> None:
-    """Choose the pixels, the size or the tiles, the anchors, the limit and the mirroring."""
+    """Choose the pixels, the size or the tiles, the anchors, the limits and the mirroring."""
     _choose_pixels(choices, data)
     size, anchors, limit = map(choices.stated, ("image_size", "anchors", "max_dets"))
 
@@ -256,6 +256,9 @@ def _choose_inputs(choices: Choices, data: Prepared | None, *, on_cpu: bool) -> 
     turned = "rot90" in (choices.choose("augment") or ())
     seen = dict(cfg=choices.cfg, size=None if tile else size, turned=turned)
     choose("anchors", partial(rules.anchors, **seen, stated=anchors), anchors)
+    proposals = choices.stated("proposals")
+    fit = partial(rules.proposals, data.statistics, proposals, tile) if data and proposals else None
+    choices.choose("proposals", fit)
     has_limit = limit and task.finds_objects
     limit = choose("max_dets", partial(rules.max_dets, stated=limit, tile=tile), has_limit)
     choose("flip", rules.flip)
@@ -307,6 +310,9 @@ def _choose_length_and_rates(
     choices.choose("lr", partial(rules.rate, cfg, recipe, steps, batch_factor, trained=trained))
     share = partial(rules.backbone_share, cfg, recipe)
     choices.choose("backbone_share", share if trained or values["pretrained"] else None)
+    # Trained heads stay with the optimizer that trained them.
+    suits_muon = choices.earlier.muon if choices.earlier else not trained
+    choices.choose("muon", partial(rules.muon, cfg) if suits_muon else None)
 
     val_images = data.splits["val"].images if data and "val" in data.splits else images
     seen = steps * batch * accumulate

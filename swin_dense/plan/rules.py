@@ -33,6 +33,8 @@ _RATIOS = 2 ** (np.arange(-14, 15) / 2)
 _WORTH_REFITTING = 1.15  # times the overlap that the config's own anchors reach
 _WORTH_AN_ANCHOR = 0.03  # of mean IoU
 _BOXES_FITTED = 1000
+_PROPOSALS_PER_OBJECT = 6
+_MOST_PROPOSALS = 2000  # the time of NMS grows with the square of their number
 
 _TUNED_STEPS = 120  # the length at which the recipes' rates were chosen
 # Adam moves each weight by about the rate, so a narrow layer's output moves that much less.
@@ -156,18 +158,26 @@ def _overlaps(
     return (shared / (anchor.prod(-1) + box.prod(-1) - shared)).max(1)
 
 
-def max_dets(statistics: Statistics, stated: int, tile: int | None) -> Ruling | None:
-    """Room for the most crowded image, and half as many detections again."""
+def _most_objects(statistics: Statistics, tile: int | None) -> tuple[int, str]:
+    """How many objects the model must find at once, as a number and as a reason."""
     most = statistics.most_objects
-    if tile:  # the limit then holds for each tile, and objects cluster
+    if tile:  # limits then hold for each tile, and objects cluster
         area = float(np.median(np.prod(statistics.image_sizes, axis=1)))
         most = min(most, math.ceil(2 * most * tile**2 / area))
-    if 1.25 * most <= stated:
-        return None
-    return Ruling(
-        50 * math.ceil(1.5 * most / 50),
-        f"{'a tile' if tile else 'an image'} holds up to {most} objects",
-    )
+    return most, f"{'a tile' if tile else 'an image'} holds up to {most} objects"
+
+
+def proposals(statistics: Statistics, stated: int, tile: int | None) -> Ruling | None:
+    """Several for each object, or those of the clear objects crowd out those of the faint ones."""
+    most, reason = _most_objects(statistics, tile)
+    count = min(_MOST_PROPOSALS, 50 * math.ceil(_PROPOSALS_PER_OBJECT * most / 50))
+    return Ruling(count, reason) if count > stated else None
+
+
+def max_dets(statistics: Statistics, stated: int, tile: int | None) -> Ruling | None:
+    """Room for the most crowded image, and half as many detections again."""
+    most, reason = _most_objects(statistics, tile)
+    return None if 1.25 * most <= stated else Ruling(50 * math.ceil(1.5 * most / 50), reason)
 
 
 def flip(statistics: Statistics) -> Ruling | None:
@@ -234,6 +244,13 @@ def backbone_share(cfg: Config, recipe: Recipe) -> Ruling | None:
     if family_of(cfg.model).matches_queries:
         return None
     return Ruling(round(min(1, recipe.backbone_share / _narrowing(cfg)), 3), origin="recipe")
+
+
+def muon(cfg: Config) -> Ruling | None:
+    is_adamw = value_at(cfg, "optim_wrapper.optimizer.type") == "AdamW"
+    if not (is_adamw and family_of(cfg.model).muon_layers):
+        return None
+    return Ruling(True, "they learn in fewer steps", "recipe")
 
 
 def validations(images_seen: int, val_images: int) -> Ruling:

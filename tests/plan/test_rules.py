@@ -1,5 +1,6 @@
 """What the `finetune` recipe makes of a dataset and a device."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -69,10 +70,28 @@ def test_crowded_images_raise_every_limit(planned, boxes, caplog):
     data = boxes((256, 256), (14, 14), 196)
     _, cfg = planned("faster_rcnn_lite_swin_t_coco", data=data)
     assert cfg.model.test_cfg.rcnn.max_per_img == cfg.val_evaluator.max_dets == 300
-    assert min(cfg.model.test_cfg.rpn.max_per_img, cfg.model.test_cfg.rpn.nms_pre) >= 600
+    assert (cfg.model.test_cfg.rpn.max_per_img, cfg.model.test_cfg.rpn.nms_pre) == (1200, 3000)
     assert "finds at most" not in caplog.text
     planned(FASTER_RCNN, data=data, recipe="paper")
     assert "196 objects, and the model finds at most 100" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("objects", "keywords", "proposals", "before_nms"),
+    [
+        (20, {}, 150, 300),
+        (60, {}, 400, 1000),  # though 100 detections are enough
+        (60, dict(recipe="paper"), 150, 300),
+        (60, dict(cfg_options={"model.test_cfg.rpn.max_per_img": 80}), 80, 300),
+        (60, dict(max_dets=600), 1200, 1200),
+    ],
+)
+def test_proposals_follow_the_crowding(planned, boxes, objects, keywords, proposals, before_nms):
+    data = boxes((256, 256), (14, 14), objects)
+    plan, cfg = planned("faster_rcnn_lite_swin_t_coco", data=data, **keywords)
+    rpn = cfg.model.test_cfg.rpn
+    assert (rpn.max_per_img, rpn.nms_pre) == (proposals, before_nms)
+    assert ("400  (an image holds up to 60 objects)" in str(plan)) == (before_nms >= 1000)
 
 
 def test_classes_with_a_side_are_not_mirrored(planned, boxes):
@@ -88,6 +107,30 @@ def test_narrow_heads_learn_faster_and_the_backbone_hardly_does(planned):
     assert narrow.lr * narrow.backbone_share == pytest.approx(
         1.5 * wide.lr * wide.backbone_share, 0.02
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "keywords", "optimizer"),
+    [
+        (FASTER_RCNN, {}, "MuonAdamW"),
+        (FASTER_RCNN, dict(lr=1e-4), "MuonAdamW"),
+        (FASTER_RCNN, dict(recipe="paper"), "AdamW"),
+        (FASTER_RCNN, dict(cfg_options={"optim_wrapper.optimizer.type": "AdamW"}), "AdamW"),
+        ("dino_swin_t_coco", {}, "AdamW"),
+    ],
+)
+def test_new_heads_learn_by_muon(planned, name, keywords, optimizer):
+    plan, cfg = planned(name, **keywords)
+    assert cfg.optim_wrapper.optimizer.type == optimizer
+    assert ("Muon" in str(plan)) == (optimizer != "AdamW")
+
+
+def test_a_resumed_run_keeps_its_optimizer(planned):
+    plan, _ = planned(FASTER_RCNN)
+    assert planned(FASTER_RCNN, plan)[1].optim_wrapper.optimizer.type == "MuonAdamW"
+    origins = {name: origin for name, origin in plan.origins.items() if name != "muon"}
+    _, cfg = planned(FASTER_RCNN, replace(plan, muon=False, origins=origins))
+    assert cfg.optim_wrapper.optimizer.type == "AdamW"
 
 
 @pytest.mark.parametrize(

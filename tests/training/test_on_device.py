@@ -17,7 +17,7 @@ from tests.support.tiny import write_class_folders
 from tests.training.engine.runs import saved
 
 KINDS = [
-    "mask_rcnn_swinv2_t_coco",
+    "mask_rcnn_swinv2_t_coco",  # which the test fine-tunes, so with Muon
     "htcpp_swin_b_coco",  # Cascade R-CNN's heads, a semantic branch and global attention
     "atss_swin_t_coco",
     "sparse_rcnn_swin_t_coco",
@@ -49,6 +49,7 @@ def test_resumes_tests_and_predicts_as_on_the_cpu(tiny_config, few_shapes, tmp_p
         f"default_hooks.checkpoint.{k}": v for k, v in dict(interval=1, max_keep_ckpts=2).items()
     }
     settings = dict(SMALL, data=data, iters=2, cfg_options=every_step)
+    settings["recipe"] = "finetune" if name == KINDS[0] else None
     cpu, device = tmp_path / "cpu", tmp_path / "device"
     reference = swin_dense.train(tiny_config(name), work_dir=cpu, device="cpu", **settings)
     shutil.copytree(cpu, device, ignore=shutil.ignore_patterns("iter_2.pth", "best_*"))
@@ -57,6 +58,7 @@ def test_resumes_tests_and_predicts_as_on_the_cpu(tiny_config, few_shapes, tmp_p
             tiny_config(name), work_dir=device, device=DEVICE, resume=True, **settings
         )
     assert counts.launches["_fused_adamw_"] and not counts.doubles
+    assert run.plan.muon == (name == KINDS[0])
     expected, found = (first_moments(folder / "iter_2.pth") for folder in (cpu, device))
     assert (found - expected).norm() < 1e-3 * expected.norm()
 
@@ -100,6 +102,6 @@ def test_a_whole_step_seldom_waits(tiny_config, shapes, tmp_path, name, amp, wai
     hooks = dict.fromkeys([*rare, "train_cfg.val_interval"], 50)
     hooks["custom_hooks"] = [dict(type="CountStep")]
     settings = dict(SMALL, data=shapes, iters=4, work_dir=tmp_path, cfg_options=hooks)
-    swin_dense.train(tiny_config(name), device=DEVICE, amp=amp, **settings)
+    swin_dense.train(tiny_config(name), device=DEVICE, amp=amp, recipe="finetune", **settings)
     (counts,) = CountStep.counts
     assert counts.launches["convolution"] and 0 < counts.waits.total() <= waits, counts.waits

@@ -19,6 +19,7 @@ from ...checkpoints import (
     to_plain,
     write_checkpoint,
 )
+from ...config.walk import value_at
 from ...errors import CheckpointError, ConfigError
 from ...messages import option
 from ...outputs import atomic_file
@@ -126,9 +127,13 @@ def restore_training_state(runner: Any, checkpoint: Checkpoint) -> None:
     state, loop, wrapper = checkpoint.extra, runner.train_loop, runner.optim_wrapper
     loop._epoch, loop._iter = _position(runner, checkpoint)
     fresh = [{k: v for k, v in group.items() if k != "params"} for group in wrapper.param_groups]
-    if len(state["optimizer"]["param_groups"]) != len(wrapper.optimizer.param_groups):
+    before, now = (value_at(s, "optimizer.type") for s in (state["schedule"], _schedule(runner)))
+    if before != now or len(state["optimizer"]["param_groups"]) != len(
+        wrapper.optimizer.param_groups
+    ):
+        cause = f"is {before}, not {now}" if before != now else "groups the parameters otherwise"
         raise CheckpointError(
-            f"Cannot resume from {checkpoint.path}: its optimizer groups the parameters otherwise. "
+            f"Cannot resume from {checkpoint.path}: its optimizer {cause}. "
             f"Repeat that run's settings, or start a new run from it with {option('load_from')}."
         )
     wrapper.load_state_dict(dict(state["optimizer"]))

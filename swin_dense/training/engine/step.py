@@ -19,6 +19,7 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 from ...backbone import SwinDense
 from ...errors import ConfigError
 from ...messages import option
+from ...openmmlab.muon import MuonAdamW
 from ...ops.devices import HALF_DTYPES, autocast
 from .batches import STEP, reseed
 
@@ -245,7 +246,7 @@ def _can_fuse(optimizer: Optimizer, device: torch.device) -> bool:
     # Older kernels refuse the strides of a 1x1 convolution's channels-last gradient.
     has_kernel = torch.__version__ >= "2.6" and device.type not in ("mps", "xpu")
     declined = optimizer.defaults.get("fused") is False or optimizer.defaults.get("foreach")
-    return type(optimizer) in (Adam, AdamW) and has_kernel and not declined
+    return type(optimizer) in (Adam, AdamW, MuonAdamW) and has_kernel and not declined
 
 
 def _lay_out_for_fusing(optimizer: Optimizer) -> None:
@@ -266,7 +267,7 @@ def merged_groups(optimizer: Optimizer, **overrides: Any) -> Iterator[None]:
     groups = optimizer.param_groups
     settings: list[dict[str, Any]] = []
     members: list[list[Tensor]] = []
-    if type(optimizer) in (SGD, Adam, AdamW):  # others may keep state in their groups
+    if type(optimizer) in (SGD, Adam, AdamW, MuonAdamW):  # others may keep state in their groups
         for group in groups:
             if (own := dict(group, params=None, **overrides)) not in settings:
                 settings.append(own)

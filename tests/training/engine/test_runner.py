@@ -4,7 +4,7 @@ import pytest
 from mmengine import hooks
 from torch.utils.data import DataLoader
 
-from swin_dense.errors import ConfigError
+from swin_dense.errors import CheckpointError, ConfigError
 from tests.training.engine.toy import run, score, toy_config
 
 
@@ -38,6 +38,14 @@ def test_the_best_checkpoint_goes_by_this_runs_key_and_spares_other_files(tmp_pa
     assert runner.best_checkpoint == tmp_path / "best_mAP_iter_10.pth"
     names = sorted(path.name for path in tmp_path.glob("best_*"))
     assert names == ["best_mAP_iter_10.pth", "best_score_iter_4.pth", "best_so_far.pth"]
+
+
+def test_resuming_with_another_optimizer_is_refused(tmp_path):
+    cfg = toy_config(tmp_path)
+    run(cfg)
+    cfg.optim_wrapper.optimizer.type = "SGD"
+    with pytest.raises(CheckpointError, match="its optimizer is AdamW, not SGD"):
+        run(cfg, resume="iter_4.pth")
 
 
 def test_a_best_key_that_is_no_score_is_refused(tmp_path):

@@ -48,8 +48,8 @@ def _advise_on_batch(plan: Plan, cfg: Config) -> None:
 def _warn(plan: Plan, cfg: Config, data: Prepared | None) -> None:
     if plan.length and plan.length.steps < _STEPS_TO_LEARN and not plan.load_from:
         _log.warning(
-            f"{plan.length.steps} steps are too few for new heads to learn. Expect scores near "
-            f"zero: give {option('iters', 300)} or more."
+            f"{plan.length.steps} steps are too few for new heads to learn well. Expect low "
+            f"scores: give {option('iters', 300)} or more."
         )
     if data is None:
         return

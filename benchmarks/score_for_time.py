@@ -31,7 +31,7 @@ from torch.nn import functional as F
 from benchmarks import measure
 from swin_dense.data import IGNORE, prepare, read_label_map
 from swin_dense.images import read_image
-from swin_dense.ops.devices import cpu_has_bf16
+from swin_dense.ops.devices import autocast, cpu_has_bf16
 
 CONFIGS = dict(detection="mask_rcnn_lite_swin_t_coco", segmentation="upernet_lite_swin_t_ade20k")
 SCORES = {"coco/bbox_mAP": "box mAP", "coco/segm_mAP": "mask mAP", "mIoU": "mIoU"}
@@ -120,7 +120,7 @@ def train_unet(args: argparse.Namespace) -> None:
             order += np.random.permutation(len(train)).tolist()
         crops = [random_crop(*train[order.pop(0)]) for _ in range(UNET_BATCH)]
         images, labels = map(torch.stack, zip(*crops, strict=True))
-        with torch.autocast("cpu", torch.bfloat16, enabled=cpu_has_bf16()):  # as ours does
+        with autocast(images.device, "bf16" if cpu_has_bf16() else "fp32"):  # as ours does
             logits = model(images.contiguous(memory_format=torch.channels_last))
         logits = logits.float().contiguous()
         optimizer.zero_grad()

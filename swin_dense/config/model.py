@@ -212,9 +212,14 @@ def proposals_of(model: Mapping[str, Any]) -> int | None:
 def raise_proposals(model: dict, count: int) -> None:
     """Several anchors fire on each object, so NMS needs more boxes than it is to leave."""
     stage = value_at(model, "test_cfg.rpn") or {}
-    for key, least in dict(max_per_img=count, nms_pre=round(2.5 * count)).items():
+    _raise_limits(stage, nms_pre=round(2.5 * count), max_per_img=count)
+
+
+def _raise_limits(stage: dict, **least: int) -> None:
+    """A limit that is absent or negative lets every box through, and stays so."""
+    for key, count in least.items():
         if stage.get(key, -1) > 0:
-            stage[key] = max(stage[key], least)
+            stage[key] = max(stage[key], count)
 
 
 def set_max_dets(cfg: Config, limit: int) -> None:
@@ -226,9 +231,7 @@ def set_max_dets(cfg: Config, limit: int) -> None:
     last_stage, key = found
     proposals = proposals_for(limit, last_stage[key])
     for stage in nodes(cfg.model.test_cfg):
-        for earlier in ("nms_pre", "max_per_img"):
-            if stage.get(earlier, -1) > 0:
-                stage[earlier] = max(stage[earlier], proposals)
+        _raise_limits(stage, nms_pre=proposals, max_per_img=proposals)
     last_stage[key] = min(limit, query_count(cfg.model) or limit)
     for metric in metrics_of(cfg):
         if type_name(metric) == "FastCocoMetric":

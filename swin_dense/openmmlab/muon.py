@@ -1,4 +1,4 @@
-"""An optimizer under which new, narrow heads learn in fewer steps than under AdamW.
+"""An optimizer under which new heads learn in fewer steps than under AdamW.
 
 Muon (Keller Jordan and others, 2024) moves a weight matrix equally far in every direction that its
 momentum spans, where a few directions dominate AdamW's update. torch's own `Muon` needs torch 2.9,

@@ -18,7 +18,7 @@ class LayerRateConstructor(DefaultOptimWrapperConstructor):
     They apply on top of its other settings. `muon_layers` names the modules, at any depth outside
     the backbone, whose weight matrices `MuonAdamW` updates by Muon.
 
-    `custom_keys` cannot do this: only the longest key that matches a parameter applies, so
+    `custom_keys` can do none of this: only the longest key that matches a parameter applies, so
     "backbone" would bring back the weight decay that "norm" turns off.
     """
 

@@ -44,6 +44,7 @@ def test_singular_values_come_near_one_and_the_vectors_stay(shape, size):
 
 
 def test_a_tall_matrix_moves_as_its_blocks_would():
+    torch.manual_seed(0)
     gradient, whole, blocks = torch.randn(512, 300), torch.zeros(512, 300), torch.zeros(2, 256, 300)
     weights = [whole, *blocks]
     for weight, its_own in zip(weights, [gradient, *gradient.split(256)], strict=True):

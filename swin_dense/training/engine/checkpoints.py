@@ -127,10 +127,10 @@ def restore_training_state(runner: Any, checkpoint: Checkpoint) -> None:
     state, loop, wrapper = checkpoint.extra, runner.train_loop, runner.optim_wrapper
     loop._epoch, loop._iter = _position(runner, checkpoint)
     fresh = [{k: v for k, v in group.items() if k != "params"} for group in wrapper.param_groups]
-    before, now = (value_at(s, "optimizer.type") for s in (state["schedule"], _schedule(runner)))
-    if before != now or len(state["optimizer"]["param_groups"]) != len(
-        wrapper.optimizer.param_groups
-    ):
+    schedule = _schedule(runner)
+    before, now = (value_at(each, "optimizer.type") for each in (state["schedule"], schedule))
+    regrouped = len(state["optimizer"]["param_groups"]) != len(wrapper.optimizer.param_groups)
+    if before != now or regrouped:
         cause = f"is {before}, not {now}" if before != now else "groups the parameters otherwise"
         raise CheckpointError(
             f"Cannot resume from {checkpoint.path}: its optimizer {cause}. "
@@ -141,7 +141,7 @@ def restore_training_state(runner: Any, checkpoint: Checkpoint) -> None:
         runner.precision.scaler.load_state_dict(state["loss_scaler"])
 
     schedulers = runner.param_schedulers or ()
-    if state["schedule"] == _schedule(runner) and _rates(fresh) == _rates(wrapper.param_groups):
+    if state["schedule"] == schedule and _rates(fresh) == _rates(wrapper.param_groups):
         for scheduler, saved in zip(schedulers, state["param_schedulers"], strict=True):
             scheduler.load_state_dict(saved)
         return

@@ -145,11 +145,9 @@ class FastFCNMaskHead(FCNMaskHead):
         for some in x.permute(0, 2, 3, 1).split(_ROIS_IN_CACHE):
             hidden = linear(some.flatten(0, 2), weight, bias)
             hidden = hidden.relu() if hidden.requires_grad else hidden.relu_()  # it is a view
-            logits.append(
-                linear(hidden.view(-1, last.in_channels), last.weight.flatten(1), last.bias)
-            )
-        maps = torch.cat(logits).view(len(x), *x.shape[2:], scale, scale, -1).transpose(2, 3)
-        return maps.flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
+            pixels = linear(hidden.view(-1, last.in_channels), last.weight.flatten(1), last.bias)
+            logits.append(pixels.view(*some.shape[:3], scale, scale, -1).transpose(2, 3))
+        return torch.cat(logits).flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
 
     def _has_plain_ending(self) -> bool:
         plain = (self.upsample_cfg, self.predictor_cfg) == (dict(type="deconv"), dict(type="Conv"))

@@ -1,4 +1,4 @@
-"""Segmentors of mmseg's that are not shaped like UPerNet, against their own `test_step`."""
+"""Segmentors that are not shaped or run like our UPerNet, against their own `test_step`."""
 
 import numpy as np
 import pytest
@@ -35,9 +35,21 @@ def upstream(name):
     return cfg
 
 
-def binary():
+VARIANTS = {
+    "binary": dict(decode_head=dict(num_classes=2, out_channels=1, threshold=0.4)),
+    "padded": dict(data_preprocessor=dict(test_cfg=dict(size_divisor=48))),
+    "aligned corners": dict(decode_head=dict(align_corners=True)),
+    "sliding": dict(test_cfg=dict(mode="slide", crop_size=(48, 48), stride=(32, 32))),
+    "mirrored": {},
+}
+
+
+def variant(name):
     cfg = small_config(RECIPES["segmentation"])
-    cfg.model.decode_head.update(num_classes=2, out_channels=1, threshold=0.4)
+    cfg.merge_from_dict(dict(model=VARIANTS[name]))
+    if name == "mirrored":
+        cfg.test_dataloader.dataset.pipeline.insert(2, dict(type="RandomFlip", prob=1.0))
+        cfg.test_pipeline = cfg.test_dataloader.dataset.pipeline
     return cfg
 
 
@@ -56,12 +68,12 @@ def centre(classifier, axes, model, packed):
         "mask2former/mask2former_r50_8xb2-160k_ade20k-512x512",
         "ocrnet/ocrnet_r101-d8_4xb2-40k_cityscapes-512x1024",
         "point_rend/pointrend_r50_4xb4-160k_ade20k-512x512",
-        "binary",
+        *VARIANTS,
     ],
 )
 @torch.no_grad()
 def test_other_segmentors_predict_what_mmseg_does(name, tmp_path):
-    cfg = binary() if name == "binary" else upstream(name)
+    cfg = variant(name) if name in VARIANTS else upstream(name)
     model = build(cfg)
     for weight in (weight for weight in model.parameters() if weight.ndim > 1):
         torch.nn.init.kaiming_normal_(weight)  # or one class wins everywhere

@@ -1,6 +1,6 @@
 """Multi-scale and flip testing for segmentors, in the memory of one view."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -66,12 +66,17 @@ def upright_logits(
     metas = [s.metainfo | {"ori_shape": samples[0].ori_shape} for s in batch["data_samples"]]
     upright = []
     for logits, meta in zip(segmentor.inference(batch["inputs"], metas), metas, strict=True):
-        left, right, top, bottom = meta.get("img_padding_size", meta.get("padding_size", [0] * 4))
-        logits = logits[:, top : logits.shape[1] - bottom, left : logits.shape[2] - right].float()
+        rows, columns = unpadded_part(logits.shape[1:], meta)
+        logits = logits[:, rows, columns].float()
         if meta.get("flip"):
             logits = logits.flip(2 if meta["flip_direction"] == "horizontal" else 1)
         upright.append(logits)
     return upright
+
+
+def unpadded_part(size: Sequence[int], meta: Mapping[str, Any]) -> tuple[slice, slice]:
+    left, right, top, bottom = meta.get("img_padding_size", meta.get("padding_size", [0] * 4))
+    return slice(top, size[0] - bottom), slice(left, size[1] - right)
 
 
 def binary_threshold(segmentor: Any) -> float:

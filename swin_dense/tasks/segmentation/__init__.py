@@ -58,7 +58,7 @@ class SegmentationTask(Task):
         for tile in tiles:
             if (scores := tile.output) is not None:
                 height, width = (span.stop - span.start for span in tile.window)
-                values = resize_scores(scores.values, (height, width), scores.align_corners)
+                values = resize_scores(scores.of_input(), (height, width), scores.align_corners)
                 labels.fill(*blender.add(tile.window, values), scores.are_logits)
                 del values
             labels.clear(tile.window, tile.nodata)

@@ -1,6 +1,8 @@
 """Segmentors from mmseg in training, evaluation and export."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,8 @@ import torch
 from mmengine.config import Config
 from mmengine.model import BaseTTAModel
 from mmengine.structures import PixelData
+from mmseg.models import EncoderDecoder
+from mmseg.models.decode_heads.decode_head import BaseDecodeHead
 from PIL import Image
 
 from ...config.pipelines import drop_steps, replace_step
@@ -37,6 +41,17 @@ def _adapt_segmentor(cfg: Config, regularisation: float, is_set: IsSet) -> None:
         head["loss_decode"] = [*losses, dict(type="BatchDiceLoss", loss_weight=1.5)]
 
 
+def _only_enlarges(segmentor: Any) -> bool:
+    """Whether all that follows the head's `forward` is a resize to the input's size."""
+    head = type(segmentor.decode_head)
+    return (
+        type(segmentor) is EncoderDecoder
+        and segmentor.test_cfg.get("mode") == "whole"
+        and head.predict is BaseDecodeHead.predict
+        and head.predict_by_feat is BaseDecodeHead.predict_by_feat
+    )
+
+
 class OpenMMLabSegmentation(SegmentationTask, OpenMMLabTask):
     scope = "mmseg"
     metric, upstream_metric = "DetailedIoUMetric", "IoUMetric"
@@ -60,22 +75,32 @@ class OpenMMLabSegmentation(SegmentationTask, OpenMMLabTask):
         with_tta = isinstance(model, BaseTTAModel)
         segmentor = model.module if with_tta else model
         inputs, samples = ([each.data[key] for each in batch] for key in ("inputs", "data_samples"))
+        # Heads that classify masks, such as Mask2Former's, give probabilities.
+        are_logits = not with_tta and not hasattr(segmentor.decode_head, "query_embed")
+        scores = partial(ClassScores, align_corners=segmentor.align_corners, are_logits=are_logits)
         if with_tta:
-            maps = []
+            outputs = []
             for views, metas, each in zip(inputs, samples, batch, strict=True):
                 size = each.size
                 if segmentor.out_channels * size[0] * size[1] > WHOLE_VALUES:
                     size = min(size, max(view.shape[1:] for view in views))
-                maps.append(tta.mean_probabilities(segmentor, views, metas, size))
+                outputs.append(scores(tta.mean_probabilities(segmentor, views, metas, size)))
+        elif _only_enlarges(segmentor) and not any(sample.get("flip") for sample in samples):
+            data = segmentor.data_preprocessor(dict(inputs=inputs, data_samples=samples), False)
+            size = data["inputs"].shape[2:]
+            logits = segmentor.decode_head.forward(segmentor.extract_feat(data["inputs"])).float()
+            outputs = [
+                scores(each, input_size=size, unpadded=tta.unpadded_part(size, sample.metainfo))
+                for each, sample in zip(logits, data["data_samples"], strict=True)
+            ]
         else:
-            maps = tta.upright_logits(segmentor, inputs, samples)
+            outputs = list(map(scores, tta.upright_logits(segmentor, inputs, samples)))
         if segmentor.out_channels == 1:  # two classes, of which the second wins above a threshold
-            threshold = maps[0].new_tensor(tta.binary_threshold(segmentor))
-            threshold = threshold if with_tta else threshold.logit()
-            maps = [torch.cat([threshold.expand_as(each), each]) for each in maps]
-        # Heads that classify masks, such as Mask2Former's, give probabilities.
-        are_logits = not with_tta and not hasattr(segmentor.decode_head, "query_embed")
-        return [ClassScores(each, segmentor.align_corners, are_logits) for each in maps]
+            level = outputs[0].values.new_tensor(tta.binary_threshold(segmentor))
+            level = level if with_tta else level.logit()
+            pairs = [torch.cat([level.expand_as(each.values), each.values]) for each in outputs]
+            outputs = [replace(x, values=pair) for x, pair in zip(outputs, pairs, strict=True)]
+        return outputs
 
     def _main_score_of(self, metric: Mapping[str, Any]) -> str:
         kinds = as_list(metric.get("iou_metrics", "mIoU"))

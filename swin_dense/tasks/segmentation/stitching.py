@@ -21,6 +21,8 @@ from .result import Segmentation
 
 WHOLE_VALUES = 1 << 27  # scores up to this many (512 MB) are resized in one piece
 STRIP_VALUES = 1 << 22
+CACHED_VALUES = 1 << 20  # a strip of this many stays in the CPU's cache
+_MANY_CLASSES = 24  # from which NumPy finds a pixel's best class sooner than torch
 IN_MEMORY_PIXELS = 1 << 28  # a larger map is an array on a temporary file
 MAX_FADE = 64
 
@@ -29,11 +31,23 @@ Scores = Any  # classes x h x w: a float32 array, or a tensor on any device
 
 @dataclass(frozen=True)
 class ClassScores:
-    """A segmentor's output, without padding, at any resolution."""
+    """A segmentor's output, at any resolution.
+
+    mmseg enlarges a head's scores to its input's size, cuts the padding off, and resizes what is
+    left to the image. With `input_size`, all three steps are still to do; without, only the last.
+    """
 
     values: Scores
     align_corners: bool = False  # for resizing them to the image
     are_logits: bool = True  # or else probabilities, which need not sum to one
+    input_size: tuple[int, int] | None = None
+    unpadded: Window = np.s_[:, :]  # of the input
+
+    def of_input(self) -> Scores:
+        """The scores after the first two steps."""
+        size = self.input_size or self.values.shape[1:]
+        rows, columns = self.unpadded
+        return resize_scores(self.values, size, self.align_corners)[:, rows, columns]
 
 
 class LabelMap:
@@ -121,7 +135,10 @@ class Blender:
 
 def resize_in_strips(scores: ClassScores, size: tuple[int, int]) -> Iterator[tuple[Window, Scores]]:
     """The scores after bilinear resizing to `size`, some rows at a time."""
-    values, (height, width) = scores.values, size
+    if not isinstance(scores.values, np.ndarray) and scores.values.is_cpu:
+        yield from _resize_in_cache(scores, size)
+        return
+    values, (height, width) = scores.of_input(), size
     if len(values) * height * width <= WHOLE_VALUES:
         yield np.s_[:, :], resize_scores(values, size, scores.align_corners)
         return
@@ -134,13 +151,58 @@ def resize_in_strips(scores: ClassScores, size: tuple[int, int]) -> Iterator[tup
         yield np.s_[rows, :], resize_scores(strip, (strip.shape[1], width), scores.align_corners)
 
 
+def _resize_in_cache(scores: ClassScores, size: tuple[int, int]) -> Iterator[tuple[Window, Scores]]:
+    """Takes all the steps at once, and keeps a pixel's classes side by side in memory.
+
+    Along each axis, a new value is a weighted sum of a few of the head's: an embedding bag.
+    """
+    from torch import from_numpy
+    from torch.nn.functional import embedding_bag
+
+    def sums(table: Any, indices: np.ndarray, weights: np.ndarray) -> Any:
+        return embedding_bag(
+            from_numpy(indices), table, mode="sum", per_sample_weights=from_numpy(weights)
+        )
+
+    (classes, _, head_width), (height, width) = scores.values.shape, size
+    head_rows = scores.values.permute(1, 2, 0).contiguous().flatten(1)
+    above_below, left_right = (_joined_taps(scores, axis, size[axis]) for axis in (0, 1))
+    step = min(height, max(1, CACHED_VALUES // (classes * width)))
+    columns = np.concatenate([left_right[0] + row * head_width for row in range(step)])
+    column_weights = np.tile(left_right[1], (step, 1))
+    for top in range(0, height, step):
+        rows = slice(top, top + step)
+        narrow = sums(head_rows, above_below[0][rows], above_below[1][rows])
+        pixels = len(narrow) * width
+        strip = sums(narrow.view(-1, classes), columns[:pixels], column_weights[:pixels])
+        yield np.s_[rows, :], strip.view(-1, width, classes).permute(2, 0, 1)
+
+
+def _joined_taps(scores: ClassScores, axis: int, length: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each of the image's rows or columns: those of the head that it reads, and the weights."""
+
+    def one_step(source: int, target: int) -> tuple[np.ndarray, np.ndarray]:
+        before, after, weight = _taps(source, target, scores.align_corners)
+        count = 1 if source == target else 2
+        return np.c_[before, after][:, :count], np.c_[1 - weight, weight][:, :count]
+
+    of_head = scores.values.shape[1 + axis]
+    of_input = scores.input_size[axis] if scores.input_size else of_head
+    first, first_weights = (each[scores.unpadded[axis]] for each in one_step(of_head, of_input))
+    last, last_weights = one_step(len(first), length)
+    weights = first_weights[last] * last_weights[..., None]
+    return first[last].reshape(length, -1), weights.reshape(length, -1)
+
+
 def resize_scores(scores: Scores, size: tuple[int, int], align_corners: bool) -> Scores:
     if scores.shape[1:] == size:
         return scores
     if not isinstance(scores, np.ndarray):
         from torch.nn.functional import interpolate
 
-        return interpolate(scores[None], size, mode="bilinear", align_corners=align_corners)[0]
+        # With `scores[None]`, torch would overlook that the classes lie side by side.
+        batch = scores.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
+        return interpolate(batch, size, mode="bilinear", align_corners=align_corners)[0]
     result = np.empty((len(scores), *size), np.float32)
     for plane, target in zip(scores, result, strict=True):
         if align_corners:  # which OpenCV lacks
@@ -154,8 +216,10 @@ def resize_scores(scores: Scores, size: tuple[int, int], align_corners: bool) ->
 
 
 def arg_max(scores: Scores) -> np.ndarray:
-    """Along the classes. Both ways are several times as fast on the CPU as `argmax(0)`."""
+    """Along the classes. Each way is the CPU's fastest for its layout, often by several times."""
     if not isinstance(scores, np.ndarray):
+        if scores.is_cpu and scores.stride(0) == 1 and len(scores) >= _MANY_CLASSES:
+            return scores.numpy().argmax(axis=0)
         return scores.max(dim=0).indices.cpu().numpy()
     best, labels = scores.max(axis=0), np.zeros(scores.shape[1:], np.uint16)
     for label in reversed(range(len(scores))):

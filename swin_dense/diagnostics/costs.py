@@ -26,7 +26,7 @@ from ..openmmlab.fast_types import use_fast_types
 from ..openmmlab.loading import LoadImage
 from ..openmmlab.prompts import set_prompt
 from ..tasks import task_for
-from ..tasks.base import Prepared
+from ..tasks.base import Prepared, Request
 
 # The load behind published figures: mmdet 2 counted this many boxes and masks per image.
 _PROPOSALS = 1000
@@ -192,7 +192,8 @@ class UntrainedModel:
             self.model.configure(amp=None, nms_iou=None)
             self.image = self._noise(size)
         self.scores: Any = None  # of the objects that a detector finds, highest first
-        if task_for(cfg).finds_objects:
+        self._task = task_for(cfg)
+        if self._task.finds_objects:
             self.scores = np.sort(self.model.run([self.image], 0.0)[0].scores)[::-1]
 
     def _noise(self, size: tuple[int, int]) -> Prepared:
@@ -207,7 +208,8 @@ class UntrainedModel:
     def predict(self, objects: int | None = None) -> Any:
         """From pixels to a result on the host. A detector finds `objects`, or as many as it can."""
         lowest = 0.0 if self.scores is None else self.scores[:objects].min(initial=1)
-        return self.model.run([self.image], float(lowest) * (1 - 1e-5))[0]
+        (output,) = self.model.run([self.image], float(lowest) * (1 - 1e-5))
+        return self._task.finish(output, self.image.size, None, Request(self.model.class_names))
 
     def seconds(self) -> list[float]:
         """The times of a few seconds' worth of predictions, after one that warms up."""
@@ -223,11 +225,9 @@ class UntrainedModel:
 def describe_latency(cfg: Config, size: tuple[int, int], device: torch.device) -> str:
     model = UntrainedModel(cfg, size, device)
     times = [1000 * each for each in model.seconds()]
-    threads = f", {torch.get_num_threads()} thread(s)" if device.type == "cpu" else ""
     found = "" if model.scores is None else f", and finds {len(model.predict())} objects"
     return (
-        f"Latency: {statistics.median(times):,.1f} ms for one image on "
-        f"{model.model.description}{threads}\n"
+        f"Latency: {statistics.median(times):,.1f} ms for one image on {model.model.description}\n"
         f"The median of {len(times)} runs, from {min(times):,.1f} to {max(times):,.1f} ms, "
         f"without reading or resizing.\nThe model has random weights{found}."
     )

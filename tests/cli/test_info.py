@@ -22,7 +22,7 @@ def test_lists_every_config_with_its_size_and_score(cli):
 def test_latency(task, cli, tiny_config):
     config = tiny_config(RECIPES[task])
     printed = cli("info", config, "--time", "--shape", "96x64", "--device", "cpu").stdout
-    assert re.search(r"Latency: [\d,.]+ ms for one image on cpu", printed)
+    assert re.search(r"Latency: [\d,.]+ ms for one image on cpu \(\d+ threads?\), fp32\n", printed)
     limit = max_dets_of(load_config(config).model)
     assert (f"finds {limit} objects" in printed) == (task == "detection")
 

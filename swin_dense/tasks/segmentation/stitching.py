@@ -22,7 +22,7 @@ from .result import Segmentation
 WHOLE_VALUES = 1 << 27  # scores up to this many (512 MB) are resized in one piece
 STRIP_VALUES = 1 << 22
 CACHED_VALUES = 1 << 20  # a strip of this many stays in the CPU's cache
-_MANY_CLASSES = 24  # from which NumPy finds a pixel's best class sooner than torch
+_MANY_CLASSES = 32  # from which NumPy finds a pixel's best class sooner than torch
 IN_MEMORY_PIXELS = 1 << 28  # a larger map is an array on a temporary file
 MAX_FADE = 64
 

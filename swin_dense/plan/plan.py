@@ -130,7 +130,8 @@ class Plan:
         """Each line's label, its text if it has one, and the fields whose reasons it gives."""
 
         def unless_usual(name: str, text: object) -> str | None:
-            return None if self.origins.get(name, "recipe") in ("recipe", "config") else str(text)
+            is_usual = self.origins.get(name, "recipe") in ("recipe", "config")
+            return None if is_usual or getattr(self, name) is None else str(text)
 
         size = f"tiles of {self.tile}" if self.tile else self.image_size
         parts = f"{self.processes} process(es) x {self.batch_size} x {self.accumulate} accumulated"

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from swin_dense.config.files import load_config, save_config
+from swin_dense.config.model import Anchors
 from swin_dense.config.source import read_source
 from swin_dense.config.walk import differences, nodes, type_name
 from swin_dense.errors import ConfigError
@@ -231,3 +232,17 @@ def test_a_model_that_reads_text_starts_from_the_published_one(planned, monkeypa
     name = "grounding_dino_swin_t_coco"
     assert planned(name, recipe=recipe)[1].load_from == f"published:{name}"
     assert planned(name, recipe=recipe, pretrained="imagenet")[1].load_from is None
+
+
+@pytest.mark.parametrize(
+    ("name", "label", "value"),
+    [
+        ("anchors", "anchors", Anchors(scales=(8,), ratios=(1,))),
+        ("proposals", "proposals", 300),
+        ("max_dets", "detections", 200),
+    ],
+)
+def test_a_value_that_the_model_lacks_has_no_line(name, label, value):
+    inherited = dict(task="detection", origins={name: "earlier run"})
+    assert label not in Plan(**inherited).settings()
+    assert label in Plan(**inherited, **{name: value}).settings()
